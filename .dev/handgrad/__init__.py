@@ -1,0 +1,5 @@
+"""Gives an editable install the wheel's names. The symlinks beside this file serve type checkers."""
+
+from pathlib import Path
+
+__path__ = [str(Path(__file__).resolve().parents[2])]

@@ -1,0 +1,112 @@
+"""Reads and writes an image as a table of rows, one row of channels per cell.
+
+Padding, stride, dilation and rank all become arithmetic on row numbers. No padded copy is made, a
+tile is any run of cells, and a program's size depends on neither the batch nor the tap count.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from handgrad.ops._geometry import Geometry, Ints
+
+# A tile's scratch should stay in the last-level cache, yet outweigh the cost of waking the threads.
+TILE_ELEMENTS = 1 << 19
+# With fewer rows than this, a matrix product spends its time repacking the weights.
+MIN_TILE_ROWS = 256
+
+OUTSIDE = -1
+
+
+def unravel(cells: Array, size: Ints) -> tuple[Array, list[Array]]:
+    """Splits row numbers into the image's number and one coordinate per axis."""
+    coordinates: list[Array] = []
+    for extent in reversed(size):
+        outer = lax.div(cells, np.int32(extent))
+        coordinates.insert(0, cells - outer * extent)
+        cells = outer
+    return cells, coordinates
+
+
+def ravel(image: Array, coordinates: Sequence[Array], size: Ints) -> Array:
+    """Row numbers, with `OUTSIDE` for coordinates that lie in the padding."""
+    row, inside = image, jnp.bool_(True)
+    for coordinate, extent in zip(coordinates, size):
+        row = row * extent + coordinate
+        inside &= coordinate.astype(np.uint32) < extent  # a negative coordinate wraps to a huge one
+    return jnp.where(inside, row, OUTSIDE)
+
+
+def source_row(image: Array, cell: Sequence[Array], tap: Sequence[Any], geometry: Geometry) -> Array:
+    """The input row that an output cell reads through a tap, both given by their coordinates."""
+    axes = zip(cell, tap, geometry.stride, geometry.dilation, geometry.low)
+    source = [p * stride + (k * dilation - low) for p, k, stride, dilation, low in axes]
+    return ravel(image, source, geometry.input_size)
+
+
+def window_rows(cells: Array, geometry: Geometry) -> Array:
+    """`(cells, taps)`: all the input rows that these output cells read."""
+    taps = np.indices(geometry.kernel_size, np.int32).reshape(geometry.rank, 1, -1)
+    return source_row(*unravel(cells[:, None], geometry.output_size), list(taps), geometry)
+
+
+def take_clamped(table: Array, rows: Array) -> Array:
+    """`table[rows]`, with the nearest row for a number that is out of range."""
+    numbers = lax.GatherDimensionNumbers((rows.ndim,), (0,), (0,))
+    return lax.gather(table, rows[..., None], numbers, (1, table.shape[1]), mode="clip")
+
+
+def take(table: Array, rows: Array) -> Array:
+    """`table[rows]`, with zeros for negative row numbers."""
+    return jnp.where(rows[..., None] >= 0, take_clamped(table, rows), 0)
+
+
+def add_at(table: Array, rows: Array, values: Array) -> Array:
+    """Adds `values` to `table[rows]` in order, and drops those with negative row numbers."""
+    numbers = lax.ScatterDimensionNumbers((1,), (0,), (0,))
+    return lax.scatter_add(table, rows.reshape(-1, 1), values.reshape(rows.size, -1), numbers, mode="drop")
+
+
+def tile_length(cells: int, elements_per_cell: int) -> int:
+    """Splits `cells` evenly into tiles of about `TILE_ELEMENTS` of scratch."""
+    longest = max(TILE_ELEMENTS // elements_per_cell, MIN_TILE_ROWS)
+    return math.ceil(cells / max(round(cells / longest), 1))
+
+
+def for_each_tile(cells: int, length: int, step: Callable[[Array, Array, Array, Any], Any], state: Any) -> Any:
+    """Folds `step(start, cell numbers, fresh, state)` over tiles of one length.
+
+    The last tile moves back so that it fits; `fresh` is false for the cells that it repeats.
+    """
+
+    def body(index: Array, state: Any) -> Any:
+        start = jnp.minimum(index * length, cells - length)
+        numbers = start + lax.iota(np.int32, length)
+        fresh = numbers >= index * length if cells % length else jnp.ones(length, bool)
+        return step(start, numbers, fresh, state)
+
+    return repeat(math.ceil(cells / length), body, state)
+
+
+def repeat(count: int, body: Callable[[Array, Any], Any], state: Any) -> Any:
+    """`lax.fori_loop` with an int32 index, and with no loop around a single step."""
+    if count == 1:
+        return body(jnp.int32(0), state)
+    return lax.fori_loop(np.int32(0), np.int32(count), body, state)
+
+
+def unfused(function: Callable[..., Array], *operands: Any) -> Array:
+    """Calls `function` apart from the code around it.
+
+    Otherwise XLA recomputes an operand at every tap that reads it. Optimization barriers are gone by
+    the time JAX 0.10's compiler fuses, but a branch that it cannot decide is not.
+    """
+    function = jax.jit(function, inline=True)  # traced once, for the shape and for the branch
+    result = function.eval_shape(*operands)
+    always = lax.optimization_barrier(True)
+    return lax.cond(always, function, lambda *_: jnp.zeros(result.shape, result.dtype), *operands)
