@@ -1,0 +1,155 @@
+"""Named layers over flat dicts: `Plan` declares their tensors, and `Layers` applies them."""
+
+import math
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from handgrad import ops
+
+Tensors = dict[str, Array]
+AxisName = Hashable | None
+Shape = tuple[int, ...]
+
+
+class Plan:
+    """The names, shapes and starting values of a model's tensors, in PyTorch's axis orders."""
+
+    def __init__(self) -> None:
+        self.shapes: dict[str, Shape] = {}
+        self._deviations: dict[str, float] = {}
+        self._constants: dict[str, float] = {}
+
+    def weight(self, name: str, shape: Shape, *, std: float | None = None, bias: int = 0) -> None:
+        """A normal weight, at He's deviation unless `std` is given, and a zero bias of `bias` values."""
+        self.shapes[f"{name}.weight"] = shape
+        self._deviations[f"{name}.weight"] = math.sqrt(2 / math.prod(shape[1:])) if std is None else std
+        if bias:
+            self._constant(f"{name}.bias", bias, 0.0)
+
+    def norm(self, name: str, channels: int, *, scale: float = 1.0) -> None:
+        for part, value in {"weight": scale, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}.items():
+            self._constant(f"{name}.{part}", channels, value)
+
+    def draw(self, key: Array) -> tuple[Tensors, Tensors]:
+        """Returns float32 `(params, state)`."""
+        sizes = [math.prod(self.shapes[name]) for name in self._deviations]
+
+        @jax.jit
+        def carve(noise: Array) -> Tensors:
+            pieces = zip(self._deviations.items(), jnp.split(noise, np.cumsum(sizes)[:-1]))
+            return {name: std * piece.reshape(self.shapes[name]) for (name, std), piece in pieces}
+
+        # One draw for all weights: a draw per shape would compile the generator once per shape.
+        tensors = carve(jax.random.normal(key, (sum(sizes),), jnp.float32))
+        for name, value in self._constants.items():
+            tensors[name] = jax.device_put(np.full(self.shapes[name], value, np.float32))
+        return split_state(tensors)
+
+    def _constant(self, name: str, size: int, value: float) -> None:
+        self.shapes[name], self._constants[name] = (size,), value
+
+
+class Layers:
+    """One forward pass, computed in its input's dtype. `state` gathers the new running statistics."""
+
+    def __init__(
+        self, params: Tensors, state: Tensors, training: bool, axis_name: AxisName, mask: ArrayLike | None
+    ) -> None:
+        self.params, self.state = params, dict(state)
+        self.training, self.axis_name, self.mask = training, axis_name, mask
+
+    def input(self, x: ArrayLike, *sizes: int | str) -> Array:
+        """Checks `x` against `(N, *sizes)`, where a string stands for any size, and zeroes masked rows."""
+        x = jnp.asarray(x)
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            raise TypeError(f"the input must be floating-point, not {x.dtype}: scale the pixels first")
+        if x.ndim != len(sizes) + 1 or any(isinstance(n, int) and n != m for n, m in zip(sizes, x.shape[1:])):
+            expected = ", ".join(map(str, ("N", *sizes)))
+            raise ValueError(
+                f"the input has shape {x.shape}, but these weights take ({expected}), channels last"
+            )
+        if self.mask is not None and np.shape(self.mask) != x.shape[:1]:
+            raise ValueError(f"mask has shape {np.shape(self.mask)}, but the batch needs {x.shape[:1]}")
+        return zero_masked(x, self.mask)
+
+    def conv(self, name: str, x: Array, **options: Any) -> Array:
+        """Pads by half the kernel on both sides, unless told otherwise."""
+        weight, bias = self._weight_and_bias(name)
+        options.setdefault("padding", [size // 2 for size in weight.shape[2:]])
+        groups = x.shape[-1] // weight.shape[1]
+        return ops.conv(x, weight, bias, groups=groups, layout="channels_last", dtype=x.dtype, **options)
+
+    def conv_transpose(self, name: str, x: Array, **options: Any) -> Array:
+        weight, bias = self._weight_and_bias(name)
+        return ops.conv_transpose(x, weight, bias, layout="channels_last", dtype=x.dtype, **options)
+
+    def norm(self, name: str, x: Array) -> Array:
+        mean, var = f"{name}.running_mean", f"{name}.running_var"
+        y, stats = ops.sync_batch_norm(
+            x,
+            *self._weight_and_bias(name),
+            ops.BatchNormStats(self.state[mean], self.state[var]),
+            axis_name=self.axis_name,
+            training=self.training,
+            unbiased=True,
+            mask=self.mask,
+            layout="channels_last",
+        )
+        assert stats is not None
+        self.state[mean], self.state[var] = stats
+        return y
+
+    def dense(self, name: str, x: Array) -> Array:
+        return at_least_float32(x) @ self.params[f"{name}.weight"].T + self.params[f"{name}.bias"]
+
+    def _weight_and_bias(self, name: str) -> tuple[Array, Array | None]:
+        return self.params[f"{name}.weight"], self.params.get(f"{name}.bias")
+
+
+def max_pool(x: Array, window: int) -> Array:
+    """Pools each spatial axis to `ceil(size / 2)`, over pairs or over centred windows of 3."""
+    # Built from slices, as the gradient of `lax.reduce_window` is slow on the CPU and has none of its own.
+    lowest = jnp.array(-jnp.inf, x.dtype)
+    for axis in range(1, x.ndim - 1):
+        x = _pad_axis(x, lowest, axis, 0, x.shape[axis] % 2)
+        pairs = x.reshape(*x.shape[:axis], x.shape[axis] // 2, 2, *x.shape[axis + 1 :])
+        even, odd = jnp.unstack(pairs, axis=axis + 1)
+        x = _first_largest(even, odd)
+        if window == 3:
+            x = _first_largest(_pad_axis(odd, lowest, axis, 1, -1), x)
+    return x
+
+
+def _first_largest(a: Array, b: Array) -> Array:
+    """Like `jnp.maximum`, but a tie sends the whole gradient to `a`, as PyTorch's pooling does."""
+    return jnp.where((a >= b) | jnp.isnan(a), a, b)
+
+
+def _pad_axis(x: Array, value: Array, axis: int, low: int, high: int) -> Array:
+    return lax.pad(x, value, [(low, high, 0) if i == axis else (0, 0, 0) for i in range(x.ndim)])
+
+
+def zero_masked(x: Array, mask: ArrayLike | None) -> Array:
+    return x if mask is None else jnp.where(jnp.expand_dims(mask, tuple(range(1, x.ndim))), x, 0)
+
+
+def at_least_float32(x: Array) -> Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def split_state(tensors: Mapping[str, Array]) -> tuple[Tensors, Tensors]:
+    """Parts trained parameters from running statistics."""
+    state = {name: x for name, x in tensors.items() if name.endswith((".running_mean", ".running_var"))}
+    return {name: x for name, x in tensors.items() if name not in state}, state
+
+
+def require_positive(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, int | np.integer) or size < 1:
+            raise ValueError(f"{name} must be a positive integer, not {size!r}")
