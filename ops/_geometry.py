@@ -11,7 +11,10 @@ and cells outside the input count as zero. Arrays are `x (N, *input_size, C)`,
 import dataclasses
 import enum
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax import lax
 
 Ints = tuple[int, ...]
 
@@ -19,9 +22,16 @@ Ints = tuple[int, ...]
 class Map(enum.Enum):
     """The three bilinear maps of a convolution, each of which yields one of x, w, y from the others."""
 
-    FORWARD = "x, w -> y"
-    INPUT_GRAD = "dy, w -> dx"
-    WEIGHT_GRAD = "x, dy -> dw"
+    FORWARD = "xw", "y"
+    INPUT_GRAD = "yw", "x"
+    WEIGHT_GRAD = "xy", "w"
+
+    def __init__(self, operands: str, result: str) -> None:
+        self.operands, self.result = operands, result
+
+    @classmethod
+    def yielding(cls, result: str) -> "Map":
+        return next(candidate for candidate in cls if candidate.result == result)
 
 
 def span(kernel: int, dilation: int) -> int:
@@ -68,10 +78,22 @@ class Geometry:
         low = tuple(span - 1 - low for span, low in zip(self.spans, self.low))
         return dataclasses.replace(self, input_size=self.output_size, output_size=self.input_size, low=low)
 
-    def result_shape(self, which: Map, lhs: tuple[Any, ...], rhs: tuple[Any, ...]) -> tuple[Any, ...]:
-        """The shape that `which` yields from operands of these shapes, whose batch may be symbolic."""
-        if which is Map.FORWARD:
-            return (lhs[0], *self.output_size, rhs[-1])
-        if which is Map.INPUT_GRAD:
-            return (lhs[0], *self.input_size, rhs[-2] * self.groups)
-        return (*self.kernel_size, lhs[-1] // self.groups, rhs[-1])
+    def with_groups(self, groups: int) -> "Geometry":
+        return dataclasses.replace(self, groups=groups)
+
+
+class Problem(NamedTuple):
+    """One map of one convolution."""
+
+    map: Map
+    geometry: Geometry
+    precision: tuple[lax.Precision, lax.Precision]
+
+    def result_shape(self, lhs: Sequence[Any], rhs: Sequence[Any]) -> tuple[Any, ...]:
+        """The result's shape for operands of these shapes, whose batch may be symbolic."""
+        geometry = self.geometry
+        if self.map is Map.FORWARD:
+            return (lhs[0], *geometry.output_size, rhs[-1])
+        if self.map is Map.INPUT_GRAD:
+            return (lhs[0], *geometry.input_size, rhs[-2] * geometry.groups)
+        return (*geometry.kernel_size, lhs[-1] // geometry.groups, rhs[-1])

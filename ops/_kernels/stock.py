@@ -9,7 +9,7 @@ from jax import Array, lax
 from handgrad.ops._geometry import Geometry
 
 
-def forward(x: Array, w: Array, geometry: Geometry, precision: lax.Precision | None = None) -> Array:
+def forward(x: Array, w: Array, geometry: Geometry, precision: lax.PrecisionLike = None) -> Array:
     # Cells that the last window stops short of need no cropping unless another window would fit.
     high = [0 if -stride < high < 0 else high for high, stride in zip(geometry.high, geometry.stride)]
     return lax.conv_general_dilated(
@@ -24,7 +24,7 @@ def forward(x: Array, w: Array, geometry: Geometry, precision: lax.Precision | N
     )
 
 
-def input_grad(dy: Array, w: Array, geometry: Geometry, precision: lax.Precision | None = None) -> Array:
+def input_grad(dy: Array, w: Array, geometry: Geometry, precision: lax.PrecisionLike = None) -> Array:
     padding = [
         (span - 1 - low, span - 1 - high)
         for span, low, high in zip(geometry.spans, geometry.low, geometry.high)
@@ -42,7 +42,7 @@ def input_grad(dy: Array, w: Array, geometry: Geometry, precision: lax.Precision
     )
 
 
-def weight_grad(x: Array, dy: Array, geometry: Geometry, precision: lax.Precision | None = None) -> Array:
+def weight_grad(x: Array, dy: Array, geometry: Geometry, precision: lax.PrecisionLike = None) -> Array:
     # dy slides over x as a kernel would: the batch is contracted, and stride and dilation trade places.
     return lax.conv_general_dilated(
         x,

@@ -1,0 +1,43 @@
+"""Attaches a hand-derived gradient to a function, in a way that every JAX transform accepts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+# (options, inputs, output, the output's cotangent) -> one cotangent or None per input
+Gradients = Callable[[Any, Sequence[Array], Any, Any], Sequence[Array | None]]
+
+
+def hand_derived(function: Callable[..., Any], gradients: Gradients) -> Callable[..., Any]:
+    """Returns `function(options, *arrays)` with `gradients` as its only source of derivatives.
+
+    `custom_vjp` refuses forward mode, but a pullback is linear and its transpose is the pushforward.
+    So `gradients` must be linear in the cotangent: `ct * where(ok, f, 0)`, not `where(ok, ct * f, 0)`.
+    It may compute every input's gradient, since transposing drops those that nobody asked for.
+    """
+    reverse_only = jax.custom_vjp(function, nondiff_argnums=(0,))
+    operator = jax.custom_jvp(lambda options, *inputs: reverse_only(options, *inputs), nondiff_argnums=(0,))
+
+    def forward(options: Any, *inputs: Array) -> tuple[Any, Any]:
+        output = operator(options, *inputs)  # not `function`: higher orders differentiate this call
+        return output, (inputs, output)
+
+    def backward(options: Any, saved: Any, cotangent: Any) -> tuple[Array | None, ...]:
+        inputs, output = saved
+        return tuple(gradients(options, inputs, output, cotangent))
+
+    def pushforward(options: Any, inputs: Sequence[Array], tangents: Sequence[Any]) -> tuple[Any, Any]:
+        moving = {index: t for index, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+
+        def of_moving(values: dict[int, Array]) -> Any:
+            return reverse_only(options, *(values.get(index, fixed) for index, fixed in enumerate(inputs)))
+
+        output, pullback = jax.vjp(of_moving, {index: inputs[index] for index in moving})
+        return output, jax.linear_transpose(pullback, output)((moving,))[0]
+
+    reverse_only.defvjp(forward, backward)
+    operator.defjvp(pushforward, symbolic_zeros=True)
+    return operator
