@@ -18,8 +18,6 @@ def hand_derived(function: Callable[..., Any], gradients: Gradients) -> Callable
     So `gradients` must be linear in the cotangent: `ct * where(ok, f, 0)`, not `where(ok, ct * f, 0)`.
     It may compute every input's gradient, since transposing drops those that nobody asked for.
     """
-    reverse_only = jax.custom_vjp(function, nondiff_argnums=(0,))
-    operator = jax.custom_jvp(lambda options, *inputs: reverse_only(options, *inputs), nondiff_argnums=(0,))
 
     def forward(options: Any, *inputs: Array) -> tuple[Any, Any]:
         output = operator(options, *inputs)  # not `function`: higher orders differentiate this call
@@ -38,6 +36,15 @@ def hand_derived(function: Callable[..., Any], gradients: Gradients) -> Callable
         output, pullback = jax.vjp(of_moving, {index: inputs[index] for index in moving})
         return output, jax.linear_transpose(pullback, output)((moving,))[0]
 
+    def with_forward_mode(inner: Callable[..., Any]) -> Callable[..., Any]:
+        outer = jax.custom_jvp(lambda options, *inputs: inner(options, *inputs), nondiff_argnums=(0,))
+        outer.defjvp(pushforward, symbolic_zeros=True)
+        return outer
+
+    reverse_only = jax.custom_vjp(function, nondiff_argnums=(0,))
     reverse_only.defvjp(forward, backward)
-    operator.defjvp(pushforward, symbolic_zeros=True)
+    # JAX 0.10 strips a custom_jvp when it differentiates a scan, but not one inside a checkpoint. So a
+    # spare is kept in one, for the next derivative.
+    spare = jax.checkpoint(with_forward_mode(reverse_only), prevent_cse=False, static_argnums=0)
+    operator = with_forward_mode(spare)
     return operator
