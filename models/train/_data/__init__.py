@@ -1,0 +1,1 @@
+"""Reads users' data. `sources.open_dataset` is the way in."""
