@@ -60,9 +60,8 @@ def load_weights(path: str | os.PathLike[str]) -> tuple[Tensors, Tensors]:
         with safetensors.safe_open(path, framework="numpy") as file:
             version = (file.metadata() or {}).get("handgrad_format_version", str(FORMAT_VERSION))
             if version != str(FORMAT_VERSION):
-                raise ValueError(
-                    f"{path} has format version {version}, and this release reads {FORMAT_VERSION}: upgrade handgrad"
-                )
+                cause = f"format version {version}, and this release reads {FORMAT_VERSION}"
+                raise ValueError(f"{path} has {cause}: upgrade handgrad")
             names = file.keys()
             tensors = {
                 name: file.get_tensor(name) for name in names if not name.endswith("num_batches_tracked")

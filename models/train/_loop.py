@@ -145,9 +145,8 @@ class _Run:
         data, team = self.task.dataset, self.team
         classes = f" in {len(data.classes)} classes" if data.classes else ""
         size, shape = sum(x.size for x in self.learner.params.values()), "x".join(map(str, data.shape))
-        self._say(
-            f"Data: {data.name}; {data.train.size} training and {data.held_out.size} held out, {shape}{classes}"
-        )
+        counts = f"{data.train.size} training and {data.held_out.size} held out"
+        self._say(f"Data: {data.name}; {counts}, {shape}{classes}")
         where = f"{team.devices} {jax.default_backend()} device{'s' * (team.devices > 1)}"
         where += f" in {team.processes} processes" * (team.processes > 1)
         self._say(f"Model: {self.settings.model}; {size:,} parameters, {self.settings.dtype}, on {where}")

@@ -85,11 +85,13 @@ def _match(path: Path, identity: dict[str, Any]) -> dict[str, Any] | None:
     if not outputs:
         return None  # that run never made a step
 
-    def show(value: object) -> str:
-        return "not given" if value is None else str(value)
+    def describe(name: str) -> str:
+        was, now = ("not given" if value is None else value for value in (stored.get(name), identity[name]))
+        flag = name if name == "model" else "--" + name.replace("_", "-")
+        return "the data differs" if name == "data" else f"{flag} was {was}, and is now {now}"
 
     differences = [
-        f"{name if name == 'model' else '--' + name.replace('_', '-')} was {show(stored.get(name))}, is {show(value)}"
+        describe(name)
         for name, value in identity.items()
         if stored.get(name) != value and (name, value) != ("decay_steps", None)
     ]

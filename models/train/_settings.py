@@ -12,7 +12,7 @@ class Defaults(NamedTuple):
 
 
 DEFAULTS = {
-    "dcgan": Defaults(1500, 64, 1e-3),
+    "dcgan": Defaults(2000, 64, 1e-3),
     "unet": Defaults(400, 16, 3e-3),
     "resnet": Defaults(600, 64, 3e-3),
     "mobilenet": Defaults(600, 64, 3e-3),

@@ -47,7 +47,7 @@ def make_optimizer(settings: Settings, decay_steps: int) -> optax.GradientTransf
 
 
 def make_update(task: Task, optimizer: optax.GradientTransformation) -> Callable[..., Any]:
-    """`update(learner, batch, stop)` gives the next learner, the mean losses, and whether anyone says stop."""
+    """`update(learner, batch, stop)` gives the next learner, the mean losses, and whether to stop."""
     settings = task.settings
 
     def update(learner: Learner, batch: Batch, stop: Array) -> tuple[Learner, Tensors, Array]:

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -45,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("handgrad: interrupted", file=sys.stderr)
         status = _INTERRUPTED
     except (RunError, ModuleNotFoundError, OSError, MemoryError, jax.errors.JaxRuntimeError) as error:
-        print(f"handgrad: error: {error or 'out of memory'}", file=sys.stderr)
+        print(f"handgrad: error: {str(error) or 'out of memory'}", file=sys.stderr)
         status = 1
     except Exception:
         if not jax.distributed.is_initialized():
@@ -84,7 +85,7 @@ def _parse(argv: Sequence[str] | None) -> Settings:
     if all(given[1:]) and flags.process_id >= flags.num_processes:
         parser.error(f"--process-id counts from 0, so it must be below --num-processes {flags.num_processes}")
 
-    defaults = DEFAULTS[flags.model]._asdict() | {"out": Path("runs", flags.model)}
+    defaults: dict[str, Any] = DEFAULTS[flags.model]._asdict() | {"out": Path("runs", flags.model)}
     if flags.pretrained:
         defaults["learning_rate"] = FINE_TUNING_RATE
     flags.r1 = flags.r1 or None
@@ -98,9 +99,9 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     def group(title: str) -> Callable[..., None]:
         section = parser.add_argument_group(title)
 
-        def add(flag: str, kind: Callable[[str], object] | None, text: str, **more: object) -> None:
-            how = {"action": "store_true"} if kind is None else {"type": kind, "metavar": "N"}
-            section.add_argument(flag, help=text, **how | more)  # type: ignore[arg-type]
+        def add(flag: str, kind: Callable[[str], object] | None, text: str, **more: Any) -> None:
+            how: dict[str, Any] = {"action": "store_true"} if kind is None else {"type": kind, "metavar": "N"}
+            section.add_argument(flag, help=text, **how | more)
 
         return add
 
