@@ -37,7 +37,7 @@ def centre_crop(image: Any, size: int, crop: float) -> np.ndarray:
         from PIL import Image
 
     if isinstance(image, str | os.PathLike):
-        with Image.open(image) as opened:
+        with open(image, "rb") as file, Image.open(file) as opened:
             return centre_crop(opened, size, crop)
     if not isinstance(image, Image.Image):
         pixels = np.asarray(image)

@@ -45,7 +45,7 @@ def init(
         block(f"down.{level + 1}", size, 2 * size)
         plan.weight(f"up.{level}.upsample", (2 * size, size, *[2] * rank), std=size**-0.5)
         block(f"up.{level}", 2 * size, size)
-    plan.weight("head", (out_channels, width, *[1] * rank), std=0.01, bias=out_channels)
+    plan.weight("head", (out_channels, width, *[1] * rank), std=width**-0.5, bias=out_channels)
     return plan.draw(key)
 
 

@@ -11,6 +11,8 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from handgrad.models.train.cli import main
 
+jax.devices()  # starts JAX now, or the first `--devices` would fix the count for all later tests
+
 
 @pytest.fixture(scope="session")
 def cache_folder(tmp_path_factory):

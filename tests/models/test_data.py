@@ -233,6 +233,7 @@ def declaring(side):
         (declaring(1_000_000), "too large"),
     ],
 )
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_broken_images_are_named_before_training(tmp_path, damage, cause):
     victim = class_folders(tmp_path, 200)[2]
     victim.write_bytes(damage(victim.read_bytes()))

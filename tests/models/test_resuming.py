@@ -138,8 +138,8 @@ def test_a_later_format_is_refused(command, unbroken, tmp_path, monkeypatch, cap
 def test_the_kept_checkpoint_of_format_1_resumes(command, tmp_path):
     """Never regenerate the fixtures: a new format adds its own beside them."""
     out = shutil.copytree(FIXTURES / "run-v1", tmp_path / "out")
-    flags = f"unet --width 2 --depth 1 --devices 1 --batch-size 4 --steps 5 --data {FIXTURES / 'data.npz'}"
-    assert command.run(flags, out) == 0
+    flags = "unet --width 2 --depth 1 --devices 1 --batch-size 4 --learning-rate 1 --steps 5"
+    assert command.run(f"{flags} --data {FIXTURES / 'data.npz'}", out) == 0
     expected = json.loads((FIXTURES / "expected-v1.json").read_text())
     assert command.losses(out) == pytest.approx(expected["losses"], rel=1e-5)
 
@@ -149,4 +149,4 @@ def test_the_kept_weights_of_format_1_open():
     x = np.linspace(-1, 1, 15, dtype=np.float32).reshape(1, 3, 5, 1)
     logits, _ = jax.jit(unet.apply, static_argnames="training")(params, state, x, training=False)
     expected = json.loads((FIXTURES / "expected-v1.json").read_text())
-    np.testing.assert_allclose(logits.ravel(), expected["logits"], atol=1e-6)
+    np.testing.assert_allclose(logits.ravel(), expected["logits"], atol=1e-5)

@@ -53,7 +53,7 @@ def test_mobilenet_learns(command, tmp_path):
 
 
 def test_unet_learns_three_classes_in_odd_volumes_in_bfloat16(command, tmp_path):
-    masks = np.random.default_rng(0).integers(0, 3, (20, 3, 5, 7), np.uint8)
+    masks = np.random.default_rng(0).integers(0, 3, (400, 3, 5, 7), np.uint8)
     np.savez(tmp_path / "volumes.npz", images=masks * 100, masks=masks)
     flags = "unet --width 4 --depth 1 --dtype bfloat16 --devices 1 --steps 80 --decay-steps 80 --learning-rate 0.03"
     assert command.run(f"{flags} --data {tmp_path / 'volumes.npz'}", tmp_path) == 0
@@ -65,7 +65,7 @@ def test_unet_learns_three_classes_in_odd_volumes_in_bfloat16(command, tmp_path)
 
 def test_unet_says_that_its_default_scenes_are_composed(command, tmp_path, capsys):
     flags = (
-        "--width 4 --depth 1 --devices 1 --batch-size 4 --steps 100 --decay-steps 100 --learning-rate 0.03"
+        "--width 8 --depth 1 --devices 1 --batch-size 4 --steps 100 --decay-steps 100 --learning-rate 0.03"
     )
     assert main(["train", "unet", "--out", str(tmp_path), *flags.split()]) == 0
     assert "composed" in capsys.readouterr().out

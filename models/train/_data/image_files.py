@@ -37,7 +37,8 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MA
 def opened(path: Path) -> Iterator[Image.Image]:
     """Reads the header. Any failure to decode inside the block names the file."""
     try:
-        with Image.open(path, formats=_FORMATS) as picture:
+        # Given a name, Pillow maps a raw TIFF into memory, and scrambles it if it is rotated.
+        with path.open("rb") as file, Image.open(file, formats=_FORMATS) as picture:
             if picture.width * picture.height > MAX_PIXELS:
                 raise Image.DecompressionBombError(f"{picture.width} x {picture.height} pixels")
             yield picture
