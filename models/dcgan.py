@@ -69,7 +69,7 @@ def apply(
     state: Tensors,
     z: ArrayLike,
     *,
-    training: bool,
+    training: bool = True,
     axis_name: AxisName = None,
     mask: ArrayLike | None = None,
 ) -> tuple[Array, Tensors]:
@@ -94,7 +94,7 @@ def discriminate(
     state: Tensors,
     x: ArrayLike,
     *,
-    training: bool,
+    training: bool = True,
     axis_name: AxisName = None,
     mask: ArrayLike | None = None,
 ) -> tuple[Array, Tensors]:

@@ -80,7 +80,7 @@ def apply(
     state: Tensors,
     x: ArrayLike,
     *,
-    training: bool,
+    training: bool = True,
     axis_name: AxisName = None,
     mask: ArrayLike | None = None,
 ) -> tuple[Array, Tensors]:
@@ -104,7 +104,7 @@ def features(
     state: Tensors,
     x: ArrayLike,
     *,
-    training: bool,
+    training: bool = True,
     axis_name: AxisName = None,
     mask: ArrayLike | None = None,
 ) -> tuple[Array, Tensors]:

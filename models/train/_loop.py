@@ -24,17 +24,19 @@ from handgrad.models.train._tasks import Task, open_task
 def train(settings: Settings) -> bool:
     """Returns whether the run reached `--steps`; it did not if it was interrupted."""
     team = _processes.join(settings)
-    task = open_task(settings, slice(team.index, None, team.processes))
-    try:
-        params, state = jax.device_get(task.init(jax.random.key(settings.seed)))
-    except ValueError as error:
-        raise RunError(str(error)) from error
-    identity = settings.identity() | {"data": task.dataset.fingerprint}
-    # Never below the default, so that a short run is the start of a longer one and can grow into it.
-    decay_steps = max(settings.steps, DEFAULTS[settings.model].steps)
-    claim = _run_folder.claim(settings.out, identity, decay_steps) if team.index == 0 else nullcontext()
     with team.watching():
-        team.require_same(identity | {"steps": settings.steps, "eval_every": settings.eval_every})
+        # At once, as the first collective gives up on a process that is late, say with its data.
+        team.require_same(settings.identity() | {"steps": settings.steps, "eval_every": settings.eval_every})
+        task = open_task(settings, slice(team.index, None, team.processes))
+        team.require_same({"data": task.dataset.fingerprint})
+        try:
+            params, state = jax.device_get(task.init(jax.random.key(settings.seed)))
+        except ValueError as error:
+            raise RunError(str(error)) from error
+        identity = settings.identity() | {"data": task.dataset.fingerprint}
+        # Never below the default, so that a short run is the start of a longer one and can grow into it.
+        decay_steps = max(settings.steps, DEFAULTS[settings.model].steps)
+        claim = _run_folder.claim(settings.out, identity, decay_steps) if team.index == 0 else nullcontext()
         with claim as folder:
             return _Run(task, team, folder, params, state).finish()
 
@@ -46,8 +48,8 @@ class _Run:
         self, task: Task, team: _processes.Team, folder: _run_folder.RunFolder | None, params: Any, state: Any
     ) -> None:
         self.task, self.team, self.folder, self.settings = task, team, folder, task.settings
-        decay_steps = int(team.from_first(np.int32(folder.identity["decay_steps"] if folder else 0)))
-        optimizer = make_optimizer(self.settings, decay_steps)
+        self.decay_steps = int(team.from_first(np.int32(folder.identity["decay_steps"] if folder else 0)))
+        optimizer = make_optimizer(self.settings, self.decay_steps)
         step, learner = 0, Learner(params, state, jax.device_get(jax.jit(optimizer.init)(params)))
         if folder:
             step, learner = folder.resume(learner)
@@ -152,6 +154,8 @@ class _Run:
         self._say(f"Model: {self.settings.model}; {size:,} parameters, {self.settings.dtype}, on {where}")
         if 0 < self.step < self.settings.steps:
             self._say(f"Resuming from step {self.step}")
+        if self.settings.model != "dcgan" and self.decay_steps < self.settings.steps:
+            self._say(f"The learning rate is at its floor from step {self.decay_steps} on (--decay-steps)")
 
     def _say(self, line: str) -> None:
         if self.folder:

@@ -2,6 +2,7 @@
 
 import io
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -77,5 +78,7 @@ def _rgb(image: np.ndarray) -> np.ndarray:
 
 
 def _png(figure: Figure) -> bytes:
-    figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # a class name in a script that the font lacks
+        figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
     return buffer.getvalue()

@@ -38,7 +38,8 @@ class Team:
     def require_same(self, facts: dict[str, object]) -> None:
         if self.processes > 1:
             sums = np.array([zlib.crc32(repr(value).encode()) for value in facts.values()], np.uint32)
-            differs = np.any(multihost_utils.process_allgather(sums) != sums, axis=0)
+            gather = jax.pmap(lambda row: jax.lax.all_gather(row, "devices"), "devices", out_axes=None)
+            differs = np.any(np.asarray(gather(np.tile(sums, (self.local_devices, 1)))) != sums, axis=0)
             if differs.any():
                 names = ", ".join(name.replace("_", "-") for name, flag in zip(facts, differs) if flag)
                 raise RunError(f"the processes disagree on {names}: give each the same flags and data")

@@ -234,7 +234,8 @@ def declaring(side):
     ],
 )
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
-def test_broken_images_are_named_before_training(tmp_path, damage, cause):
+def test_broken_images_are_named_before_training_even_in_a_large_folder(tmp_path, monkeypatch, damage, cause):
+    monkeypatch.setattr(folders, "QUICK_PIXELS", 0)
     victim = class_folders(tmp_path, 200)[2]
     victim.write_bytes(damage(victim.read_bytes()))
     with pytest.raises(DataError, match=f"002.png: .*{cause}"):
@@ -253,6 +254,7 @@ def test_a_large_folder_streams_and_each_process_reads_its_share(tmp_path, monke
     class_folders(tmp_path, 200)
     decoded, read_image = [], image_files.read_image
     monkeypatch.setattr(folders, "CACHE_BYTES", 0)
+    monkeypatch.setattr(folders, "QUICK_PIXELS", 0)
     monkeypatch.setattr(
         image_files, "read_image", lambda path, *a, **k: decoded.append(path) or read_image(path, *a, **k)
     )

@@ -78,12 +78,12 @@ def test_a_non_finite_loss_keeps_the_last_good_checkpoint(command, unbroken, tmp
 
 
 def test_a_broken_file_met_while_streaming_loses_no_step(command, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(folders, "CACHE_BYTES", 0)
+    monkeypatch.setattr(folders, "QUICK_PIXELS", 0)
     for i, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (70, 8, 8), np.uint8)):
         Image.fromarray(pixels).save(tmp_path / f"{i:02}.png")
     victim, out = tmp_path / "05.png", tmp_path / "out"
     whole = victim.read_bytes()
-    victim.write_bytes(whole[:60])
+    victim.write_bytes(whole[:41] + bytes(20) + whole[61:])
     flags = f"dcgan --width 4 --devices 1 --steps 8 --data {tmp_path}"
     assert command.run(flags, out) == 1
     assert "05.png: broken image" in capsys.readouterr().err
@@ -91,6 +91,7 @@ def test_a_broken_file_met_while_streaming_loses_no_step(command, tmp_path, monk
     victim.write_bytes(whole)
     assert command.run(flags, out) == 0
     assert f"Resuming from step {done}" in capsys.readouterr().out
+    assert command.run(flags, out) == 0  # its own pictures, inside --data, are not data
 
 
 @pytest.mark.parametrize(

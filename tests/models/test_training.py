@@ -55,7 +55,8 @@ def test_mobilenet_learns(command, tmp_path):
 def test_unet_learns_three_classes_in_odd_volumes_in_bfloat16(command, tmp_path):
     masks = np.random.default_rng(0).integers(0, 3, (400, 3, 5, 7), np.uint8)
     np.savez(tmp_path / "volumes.npz", images=masks * 100, masks=masks)
-    flags = "unet --width 4 --depth 1 --dtype bfloat16 --devices 1 --steps 80 --decay-steps 80 --learning-rate 0.03"
+    flags = "unet --width 4 --depth 1 --dtype bfloat16 --devices 1"
+    flags += " --steps 80 --decay-steps 80 --learning-rate 0.03"
     assert command.run(f"{flags} --data {tmp_path / 'volumes.npz'}", tmp_path) == 0
     assert command.records(tmp_path)[-1]["dice"] > 0.95
     assert {x.dtype for x in load_weights(tmp_path / "model.safetensors")[0].values()} == {

@@ -21,8 +21,8 @@ from handgrad.models.train._errors import DataError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# Decoded examples are kept up to this size. Files of up to this size are all decoded before the first step.
-CACHE_BYTES = 256 << 20
+CACHE_BYTES = 256 << 20  # of decoded examples
+QUICK_PIXELS = 256_000_000  # take a few seconds to decode, so a folder of this many is checked in full
 _SURVEYED_IMAGES = 64
 _SURVEYED_MASKS = 1000
 
@@ -36,7 +36,7 @@ def from_folder(root: Path, request: Request, share: slice) -> Dataset:
     size = request.size_for(_common_size(sizes, request.longest_side))
     channels = request.channels or (3 if any(coloured) else 1)
 
-    code = _survey_masks(root, entries) if request.targets == "masks" else None
+    code = _survey_masks(root, entries, sizes) if request.targets == "masks" else None
     labels = {name: number for number, name in enumerate(sorted({entry.label for entry in splits[0]}))}
     if request.targets == "labels" and len(labels) < 2:
         raise DataError(
@@ -63,8 +63,8 @@ def from_folder(root: Path, request: Request, share: slice) -> Dataset:
         return image / np.float32(255), target.astype(np.int32)
 
     mine = range(len(entries))[share]
-    stored_bytes = sum(_check_header(path) for number in mine for path in _files(entries[number]))
-    checked = mine if stored_bytes <= CACHE_BYTES else _spread(range(len(entries)), _SURVEYED_IMAGES)
+    pixels = sum(image_files.check_ends(path) for number in mine for path in _files(entries[number]))
+    checked = mine if pixels <= QUICK_PIXELS else _spread(range(len(entries)), _SURVEYED_IMAGES)
     for _ in in_threads(decode, checked):
         pass
     train, held_out = hold_out(root, Split(len(entries), read, decodes_files=True), len(splits[0]))
@@ -87,15 +87,11 @@ def _common_size(sizes: Sequence[Shape], longest: int) -> Shape:
     return tuple(max(round(side * min(longest / max(size), 1)), 1) for side in size)
 
 
-def _survey_masks(root: Path, entries: Sequence[Entry]) -> MaskCode:
-    paths = [entry.mask for entry in _spread(entries, _SURVEYED_MASKS) if entry.mask]
+def _survey_masks(root: Path, entries: Sequence[Entry], sizes: Sequence[Shape]) -> MaskCode:
+    count = np.clip(QUICK_PIXELS // max(map(math.prod, sizes)), _SURVEYED_IMAGES, _SURVEYED_MASKS)
+    paths = [entry.mask for entry in _spread(entries, int(count)) if entry.mask]
     seen = in_threads(lambda path: np.unique(image_files.read_mask(path)), paths)
     return MaskCode.fit(root, np.unique(np.concatenate(list(seen))))
-
-
-def _check_header(path: Path) -> int:
-    with image_files.opened(path):
-        return path.stat().st_size
 
 
 def _fingerprint(root: Path, entries: Sequence[Entry], surveyed: Sequence[Entry]) -> str:

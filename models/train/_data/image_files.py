@@ -15,6 +15,7 @@ from handgrad.models.train._errors import DataError
 MAX_PIXELS = 128_000_000
 # Only these decoders run, whatever a file's content claims: Pillow hands some other formats to programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 SUFFIXES = {
     ".jpg",
     ".jpeg",
@@ -58,6 +59,15 @@ def describe(path: Path) -> tuple[Shape, bool]:
         )
 
 
+def check_ends(path: Path) -> int:
+    """A quick check of the header, and of whether a JPEG or PNG is cut short. Returns the pixel count."""
+    with opened(path) as picture, path.open("rb") as file:
+        file.seek(max(path.stat().st_size - 8, 0))
+        if not file.read().endswith(_ENDINGS.get(picture.format or "", b"")):
+            picture.load()  # some whole files have more after the end, so let the decoder judge
+        return picture.width * picture.height
+
+
 def read_image(path: Path, size: Shape, channels: int, crop: bool) -> tuple[np.ndarray, Shape]:
     """uint8 `(*size, channels)`, cropped about the centre or else stretched, and the file's upright size."""
     with opened(path) as stored:
@@ -75,7 +85,7 @@ def read_mask(path: Path) -> np.ndarray:
         if not picture.mode.startswith(("I", "F")) and (picture.mode != "P" or _has_grey_palette(picture)):
             picture = to_8_bit(picture, "L")
         values = np.asarray(picture)
-        return np.uint8(255) * (values > 127) if is_lossy else values
+        return np.uint8(255) * (values > values.max() // 2) if is_lossy else values
 
 
 def resize_mask(mask: np.ndarray, size: Shape) -> np.ndarray:

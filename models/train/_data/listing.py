@@ -87,8 +87,12 @@ def _subfolders(folder: Path) -> dict[str, Path]:
 
 def _visible(folder: Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
-        kept = [entry for entry in entries if not entry.name.startswith(".") and entry.name != "__MACOSX"]
-    return sorted(kept, key=lambda entry: _composed(entry.name))
+        return sorted((entry for entry in entries if not _is_stray(entry)), key=lambda e: _composed(e.name))
+
+
+def _is_stray(entry: os.DirEntry[str]) -> bool:
+    is_a_run = entry.is_dir() and all(Path(entry, name).exists() for name in ("run.json", "metrics.jsonl"))
+    return is_a_run or entry.name.startswith(".") or entry.name == "__MACOSX"
 
 
 def _composed(name: str) -> str:
