@@ -74,7 +74,13 @@ def batch_norm(
         >>> y.round(3).tolist(), stats.mean.tolist()
         ([[-1.0], [1.0]], [1.0])
     """
-    options: dict[str, Any] = {"decay": decay, "eps": eps, "unbiased": unbiased, "mask": mask, "layout": layout}
+    options: dict[str, Any] = {
+        "decay": decay,
+        "eps": eps,
+        "unbiased": unbiased,
+        "mask": mask,
+        "layout": layout,
+    }
     return sync_batch_norm(x, scale, bias, stats, axis_name=None, training=training, **options)
 
 
@@ -117,9 +123,13 @@ def sync_batch_norm(
         raise ValueError(f"axis_index_groups needs an axis_name, got {axis_index_groups!r} and None")
     order = Layout.parse(layout, x.shape, batched=True)
     axes = tuple(axis for axis in range(x.ndim) if axis != order.channel_axis(x.ndim))
-    scale, bias = (None if v is None else _vector(n, v, x, order) for n, v in [("scale", scale), ("bias", bias)])
+    scale, bias = (
+        None if v is None else _vector(n, v, x, order) for n, v in [("scale", scale), ("bias", bias)]
+    )
     running = _parse_stats(stats, x, order, training)
-    peers = Peers.parse(axis_name, axis_index_groups) if training and axis_name not in (None, (), []) else None
+    peers = (
+        Peers.parse(axis_name, axis_index_groups) if training and axis_name not in (None, (), []) else None
+    )
     y, updated = _run(
         _Options(axes, training, _checks.as_flag("unbiased", unbiased), peers),
         x,
@@ -185,7 +195,9 @@ def _compute(
     decay: Array,
     eps: Array,
 ) -> tuple[Array, BatchNormStats | None]:
-    dtype = functools.reduce(jnp.promote_types, [a.dtype for a in jax.tree.leaves((x, scale, bias))], jnp.float32)
+    dtype = functools.reduce(
+        jnp.promote_types, [a.dtype for a in jax.tree.leaves((x, scale, bias))], jnp.float32
+    )
     shape = tuple(1 if axis in options.axes else size for axis, size in enumerate(x.shape))
 
     def per_channel(vector: Array | None, default: float = 0) -> Array:
@@ -208,7 +220,9 @@ def _compute(
     return keep_real(mask, y), updated
 
 
-def _update(stats: BatchNormStats, moments: Moments, decay: Array, unbiased: bool, x: Array) -> BatchNormStats:
+def _update(
+    stats: BatchNormStats, moments: Moments, decay: Array, unbiased: bool, x: Array
+) -> BatchNormStats:
     count, pivot, offset, var = (part.ravel() for part in moments)
 
     def blend(old: Array, batch: Array, defined: Array) -> Array:
@@ -217,11 +231,20 @@ def _update(stats: BatchNormStats, moments: Moments, decay: Array, unbiased: boo
         return lax.stop_gradient(jnp.where(defined, rate * old + (1 - rate) * batch, old))
 
     var = var * count / jnp.maximum(count - 1, 1) if unbiased else var
-    return BatchNormStats(blend(stats.mean, pivot + offset, count > 0), blend(stats.var, var, count > int(unbiased)))
+    return BatchNormStats(
+        blend(stats.mean, pivot + offset, count > 0), blend(stats.var, var, count > int(unbiased))
+    )
 
 
 def _forward(
-    options: _Options, x: Array, scale: Array, bias: Array, pivot: Array, offset: Array, var: Array, count: Array
+    options: _Options,
+    x: Array,
+    scale: Array,
+    bias: Array,
+    pivot: Array,
+    offset: Array,
+    var: Array,
+    count: Array,
 ) -> tuple[Array, Array, Array]:
     """Returns `offset` and `var` too: as outputs they depend on x, which higher derivatives need."""
     gain = scale * lax.rsqrt(var)
@@ -244,7 +267,10 @@ def _gradients(
     (x, scale, _, pivot, _, _, count), (_, offset, var), (dy, dmean, dvar) = inputs, outputs, cotangents
     dy, r = dy.astype(var.dtype), lax.rsqrt(var)
     centred = (x.astype(var.dtype) - pivot) - offset
-    dbias, dy_dot_centred = dy.sum(options.axes, keepdims=True), (dy * centred).sum(options.axes, keepdims=True)
+    dbias, dy_dot_centred = (
+        dy.sum(options.axes, keepdims=True),
+        (dy * centred).sum(options.axes, keepdims=True),
+    )
     dmean = dmean - dbias * (scale * r)
     dvar = dvar - dy_dot_centred * (scale * r**3 / 2)
     dx = dy * (scale * r)

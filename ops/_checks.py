@@ -42,7 +42,9 @@ def as_int(name: str, value: Any, minimum: int) -> int:
     if number is None:
         raise TypeError(f"{name} must be an int, got {value!r}")
     if number < minimum:
-        raise ValueError(f"{name} must be {f'at least {minimum}' if minimum else 'non-negative'}, got {number}")
+        raise ValueError(
+            f"{name} must be {f'at least {minimum}' if minimum else 'non-negative'}, got {number}"
+        )
     return number
 
 

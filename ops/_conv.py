@@ -63,7 +63,9 @@ def conv(
     order = _parse_layout(layout, x, window, f"weight of shape {weight.shape}")
     biases = _check_channels(x, weight, bias, order, axes, window.groups, transposed=False)
     size = order.spatial_size(x.shape)
-    problem = Problem(Map.FORWARD, window.geometry(size, window.output_size(size)), parse_precision(precision))
+    problem = Problem(
+        Map.FORWARD, window.geometry(size, window.output_size(size)), parse_precision(precision)
+    )
     call = _Call(problem, window, size, order, axes, parse_dtype(dtype, x, weight, *biases))
     return _run(call, x, weight, *biases)
 
@@ -229,7 +231,9 @@ def _infer_rank(x: Array, kernel_size: Any, layout: Any, kernel_layout: Any) -> 
     else:
         rank = x.ndim - 1 - Layout.parse(layout, x.shape, batched=x.ndim > 2).batched
     if not 1 <= rank <= 3:
-        raise ValueError(f"x of shape {x.shape} and kernel_size {kernel_size!r} must give 1, 2 or 3 spatial axes")
+        raise ValueError(
+            f"x of shape {x.shape} and kernel_size {kernel_size!r} must give 1, 2 or 3 spatial axes"
+        )
     return rank
 
 

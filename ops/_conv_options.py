@@ -37,7 +37,9 @@ class Window:
     ) -> "Window":
         rank = len(kernel_size)
         if 0 in kernel_size:
-            raise ValueError(f"weight must have at least one tap along each axis, got a kernel of {kernel_size}")
+            raise ValueError(
+                f"weight must have at least one tap along each axis, got a kernel of {kernel_size}"
+            )
         return cls(
             kernel_size,
             _checks.per_axis("stride", stride, rank, 1),
@@ -57,7 +59,9 @@ class Window:
             return self.padding
         if self.padding == "causal":
             return tuple((span - 1, 0) for span in self.spans)
-        totals = [max(span - 1 - (n - 1) % stride, 0) for n, stride, span in zip(size, self.stride, self.spans)]
+        totals = [
+            max(span - 1 - (n - 1) % stride, 0) for n, stride, span in zip(size, self.stride, self.spans)
+        ]
         lows = [(total + (self.padding == "same_lower")) // 2 for total in totals]
         return tuple((low, total - low) for low, total in zip(lows, totals))
 
@@ -112,7 +116,9 @@ class Window:
         low = tuple(low for low, _ in self.pairs(input_size))
         if self.pad_mode:
             input_size, low = self._padded(input_size), (0,) * len(low)
-        return Geometry(input_size, output_size, self.kernel_size, self.stride, self.dilation, low, self.groups)
+        return Geometry(
+            input_size, output_size, self.kernel_size, self.stride, self.dilation, low, self.groups
+        )
 
     def _padded(self, size: Ints) -> Ints:
         return tuple(n + sum(pair) for n, pair in zip(size, self.pairs(size)))
@@ -137,7 +143,9 @@ def parse_dtype(dtype: Any, *arrays: Array) -> np.dtype:
     promoted = jnp.result_type(*arrays)
     if dtype is None:
         if not jnp.issubdtype(promoted, jnp.inexact):
-            raise TypeError(f"x and its partner must not both be integers, got {promoted}: pass dtype='float32'")
+            raise TypeError(
+                f"x and its partner must not both be integers, got {promoted}: pass dtype='float32'"
+            )
         return promoted
     try:
         chosen = jnp.dtype(jnp.result_type(dtype) if dtype is float or dtype is complex else dtype)
@@ -146,7 +154,9 @@ def parse_dtype(dtype: Any, *arrays: Array) -> np.dtype:
     if not jnp.issubdtype(chosen, jnp.inexact):
         raise TypeError(f"dtype must be a floating-point or complex type, got {chosen}")
     if jnp.issubdtype(promoted, jnp.complexfloating) and not jnp.issubdtype(chosen, jnp.complexfloating):
-        raise TypeError(f"dtype {chosen} would drop the imaginary part of {promoted} inputs: use a complex type")
+        raise TypeError(
+            f"dtype {chosen} would drop the imaginary part of {promoted} inputs: use a complex type"
+        )
     if jax.dtypes.canonicalize_dtype(chosen) != chosen:
         raise ValueError(f"dtype {chosen} needs 64-bit mode: call jax.config.update('jax_enable_x64', True)")
     return chosen

@@ -96,7 +96,9 @@ def _loss(
     factors = [_checks.as_real_array(key, 1 if value is None else value) for key, value in weights.items()]
     for key, factor in zip(weights, factors):
         if not _checks.broadcasts_to(factor.shape, shape):
-            raise ValueError(f"{key} must broadcast to the shape of {name}, {shape}, got shape {factor.shape}")
+            raise ValueError(
+                f"{key} must broadcast to the shape of {name}, {shape}, got shape {factor.shape}"
+            )
     reduction = _checks.as_choice("reduction", reduction, ("mean", "sum", "none"))
     mask = parse_mask(mask, shape, [(0,)] if shape else [])
     return _run(elementwise, reduction, mask, prediction, target, *factors)

@@ -46,7 +46,9 @@ class Peers:
         if axis_index_groups is None:
             return cls(names, (tuple(range(size)),))
         if _checks.is_sequence(axis_index_groups) and all(map(_checks.is_sequence, axis_index_groups)):
-            groups = tuple(tuple(_checks.as_int("axis_index_groups", i, 0) for i in g) for g in axis_index_groups)
+            groups = tuple(
+                tuple(_checks.as_int("axis_index_groups", i, 0) for i in g) for g in axis_index_groups
+            )
             if all(groups) and sorted(index for group in groups for index in group) == list(range(size)):
                 return cls(names, groups)
         raise ValueError(

@@ -31,7 +31,9 @@ def auto_sharded(function: Callable[..., Any], out_specs: Any, *arguments: Any) 
     if mesh is None:
         return function(*arguments)
     shardings = jax.tree.map(
-        lambda spec: NamedSharding(mesh, spec), out_specs, is_leaf=lambda spec: isinstance(spec, PartitionSpec)
+        lambda spec: NamedSharding(mesh, spec),
+        out_specs,
+        is_leaf=lambda spec: isinstance(spec, PartitionSpec),
     )
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)(*arguments)

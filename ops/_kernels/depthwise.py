@@ -1,7 +1,7 @@
-"""Fused multiply-adds of whole rows, for layers with one input channel per group.
+"""Fused multiply-adds of whole rows, for layers with one channel per group.
 
 Such a layer has no matrix to multiply: each result is a sum of elementwise products, with the channels
-across the vector lanes. A depth multiplier repeats the input's channels.
+across the vector lanes.
 """
 
 import functools
@@ -28,9 +28,11 @@ Locate = Callable[[Array, list[Array], list[Array]], tuple[Array, Array]]
 
 def forward(x: Array, w: Array, geometry: Geometry) -> Array:
     def locate(image: Array, cell: list[Array], tap: list[Array]) -> tuple[Array, Array]:
-        return rows.source_row(image, cell, tap, geometry), rows.ravel(jnp.int32(0), tap, geometry.kernel_size)
+        return rows.source_row(image, cell, tap, geometry), rows.ravel(
+            jnp.int32(0), tap, geometry.kernel_size
+        )
 
-    return _sum_products(_repeat_channels(x, w), w, locate, geometry.kernel_size, geometry.output_size)
+    return _sum_products(x, w, locate, geometry.kernel_size, geometry.output_size)
 
 
 def input_grad(dy: Array, w: Array, geometry: Geometry) -> Array:
@@ -46,16 +48,17 @@ def input_grad(dy: Array, w: Array, geometry: Geometry) -> Array:
             p = lax.div(distance, stride)
             source.append(jnp.where((p * stride == distance) & (k < geometry.kernel_size[axis]), p, -1))
             tap.append(k)
-        return rows.ravel(image, source, geometry.output_size), rows.ravel(jnp.int32(0), tap, geometry.kernel_size)
+        return rows.ravel(image, source, geometry.output_size), rows.ravel(
+            jnp.int32(0), tap, geometry.kernel_size
+        )
 
     terms = tuple(math.ceil(size / step) for size, step in zip(geometry.kernel_size, steps))
-    dx = _sum_products(dy, w, locate, terms, geometry.input_size)
-    return dx.reshape(*dx.shape[:-1], geometry.groups, -1).sum(-1)
+    return _sum_products(dy, w, locate, terms, geometry.input_size)
 
 
 def weight_grad(x: Array, dy: Array, geometry: Geometry) -> Array:
     cells, channels = math.prod(dy.shape[:-1]), dy.shape[-1]
-    x, dy = _repeat_channels(x, dy).reshape(-1, channels), dy.reshape(-1, channels)
+    x, dy = rows.table(x), rows.table(dy)
     # Summing across rows is slow, so `slots` sums are kept apart and added up at the end.
     slots = max(min(PARTIAL_SUMS // (geometry.taps * channels), cells // (2 * FUSED_CELLS)), 1)
 
@@ -97,7 +100,3 @@ def _sum_products(source: Array, w: Array, locate: Locate, terms: Ints, size: In
 
     result = rows.unfused(total, source.reshape(-1, channels), w.reshape(-1, channels))
     return result.reshape(len(source), *size, channels)
-
-
-def _repeat_channels(x: Array, like: Array) -> Array:
-    return jnp.repeat(x, like.shape[-1] // x.shape[-1], axis=-1)

@@ -17,10 +17,12 @@ from handgrad.ops._geometry import Geometry, Ints
 
 # A tile's scratch should stay in the last-level cache, yet outweigh the cost of waking the threads.
 TILE_ELEMENTS = 1 << 19
-# With fewer rows than this, a matrix product spends its time repacking the weights.
-MIN_TILE_ROWS = 256
 
 OUTSIDE = -1
+
+
+def table(image: Array) -> Array:
+    return image.reshape(-1, image.shape[-1])
 
 
 def unravel(cells: Array, size: Ints) -> tuple[Array, list[Array]]:
@@ -51,7 +53,7 @@ def source_row(image: Array, cell: Sequence[Array], tap: Sequence[Any], geometry
 
 def window_rows(cells: Array, geometry: Geometry) -> Array:
     """`(cells, taps)`: all the input rows that these output cells read."""
-    taps = np.indices(geometry.kernel_size, np.int32).reshape(geometry.rank, 1, -1)
+    taps = np.indices(geometry.kernel_size, np.int32).reshape(geometry.rank, 1, geometry.taps)
     return source_row(*unravel(cells[:, None], geometry.output_size), list(taps), geometry)
 
 
@@ -72,17 +74,25 @@ def add_at(table: Array, rows: Array, values: Array) -> Array:
     return lax.scatter_add(table, rows.reshape(-1, 1), values.reshape(rows.size, -1), numbers, mode="drop")
 
 
-def tile_length(cells: int, elements_per_cell: int) -> int:
-    """Splits `cells` evenly into tiles of about `TILE_ELEMENTS` of scratch."""
-    longest = max(TILE_ELEMENTS // elements_per_cell, MIN_TILE_ROWS)
-    return math.ceil(cells / max(round(cells / longest), 1))
+def get(array: Array, start: Array, length: int, axis: int = 0) -> Array:
+    return lax.dynamic_slice_in_dim(array, start, length, axis, allow_negative_indices=False)
 
 
-def for_each_tile(cells: int, length: int, step: Callable[[Array, Array, Array, Any], Any], state: Any) -> Any:
-    """Folds `step(start, cell numbers, fresh, state)` over tiles of one length.
+def put(array: Array, start: Array, tile: Array, axis: int = 0) -> Array:
+    return lax.dynamic_update_slice_in_dim(array, tile, start, axis, allow_negative_indices=False)
+
+
+def tile_length(count: int, about: int) -> int:
+    """The length near `about` that splits `count` most evenly."""
+    return math.ceil(count / max(round(count / max(about, 1)), 1))
+
+
+def for_each_tile(cells: int, about: int, step: Callable[[Array, Array, Array, Any], Any], state: Any) -> Any:
+    """Folds `step(start, cell numbers, fresh, state)` over tiles of one length near `about`.
 
     The last tile moves back so that it fits; `fresh` is false for the cells that it repeats.
     """
+    length = tile_length(cells, about)
 
     def body(index: Array, state: Any) -> Any:
         start = jnp.minimum(index * length, cells - length)

@@ -6,7 +6,14 @@ XLA hands these to cuDNN or the matrix unit, so they are the GPU's and the TPU's
 import jax.numpy as jnp
 from jax import Array, lax
 
-from handgrad.ops._geometry import Geometry
+from handgrad.ops._geometry import Geometry, Map, Problem
+
+
+def solve(problem: Problem, lhs: Array, rhs: Array) -> Array:
+    if 0 in lhs.shape or 0 in rhs.shape:
+        return jnp.zeros(problem.result_shape(lhs.shape, rhs.shape), lhs.dtype)
+    function = {Map.FORWARD: forward, Map.INPUT_GRAD: input_grad, Map.WEIGHT_GRAD: weight_grad}[problem.map]
+    return function(lhs, rhs, problem.geometry, problem.precision)
 
 
 def forward(x: Array, w: Array, geometry: Geometry, precision: lax.PrecisionLike = None) -> Array:

@@ -1,0 +1,93 @@
+"""The layers to time: a fixed list, and others drawn at random from the kinds that real networks have."""
+
+import csv
+import dataclasses
+import random
+from pathlib import Path
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    name: str
+    batch: int
+    in_channels: int
+    out_channels: int
+    size: tuple[int, ...]
+    kernel: int
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+    groups: int = 1
+    transposed: bool = False
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        whole, split = self.out_channels, self.in_channels
+        whole, split = (split, whole) if self.transposed else (whole, split)
+        return (whole, split // self.groups, *(self.kernel,) * len(self.size))
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in ("stride", "padding", "dilation", "groups")}
+
+
+def listed_layers() -> list[Layer]:
+    layers = []
+    with Path(__file__).with_name("conv-shapes.csv").open(newline="") as file:
+        for row in csv.DictReader(file):
+            name, size = row.pop("name"), tuple(map(int, row.pop("input_size").split("x")))
+            transposed = row.pop("transposed") == "1"
+            layers.append(
+                Layer(name, size=size, transposed=transposed, **{k: int(v) for k, v in row.items()})
+            )
+    return layers
+
+
+def random_layers(seed: int) -> list[Layer]:
+    """One layer of each kind."""
+    pick = random.Random(seed).choice
+
+    def image(low: int, high: int, rank: int = 2) -> tuple[int, ...]:
+        return tuple(pick(range(low, high + 1)) for _ in range(rank))
+
+    narrow, middle, wide = pick([16, 24, 32]), pick([48, 64, 96]), pick([192, 256, 384])
+    k, long, rate, patch, up = (
+        pick([3, 5, 7]),
+        pick([15, 31, 41]),
+        pick([2, 6, 12]),
+        pick([14, 16]),
+        pick([2, 4, 5]),
+    )
+    layers = [
+        Layer("odd size", pick([3, 5, 7]), middle, pick([40, 72, 112]), image(27, 61), 3, 1, 1),
+        Layer("batch 1", 1, wide, wide, image(13, 38), 3, 1, 1),
+        Layer("last stage", pick([4, 8, 16]), 512, 512, image(4, 8), 3, 1, 1),
+        Layer("large image", 1, narrow, narrow, image(256, 480), 3, 1, 1),
+        Layer("tiny images", pick([128, 256, 512]), middle, middle, image(4, 8), 3, 1, 1),
+        Layer("grey stem", pick([64, 128]), 1, narrow, (28, 28), k, pick([1, 2]), k // 2),
+        Layer("colour stem", pick([4, 8]), 3, narrow, image(160, 224), 3, 2, 1),
+        Layer("to colour", pick([2, 4]), middle, 3, image(64, 128), k, 1, k // 2),
+        Layer("5x5", pick([8, 16]), narrow, middle, image(24, 36), 5, pick([1, 2]), 2),
+        Layer("expansion", pick([8, 16]), narrow, 6 * narrow, image(28, 56), 1),
+        Layer("shortcut", pick([8, 16]), wide, 2 * wide, image(14, 28), 1, 2),
+        Layer("atrous", pick([1, 2]), wide, 128, image(33, 49), 3, 1, rate, rate),
+        Layer("depthwise", pick([4, 16]), wide, wide, image(14, 29), k, pick([1, 2]), k // 2, 1, wide),
+        Layer("multiplier", 8, narrow, narrow * pick([2, 4]), image(40, 64), 3, pick([1, 2]), 1, 1, narrow),
+        Layer("grouped", 8, wide, wide, image(14, 28), 3, pick([1, 2]), 1, 1, wide // pick([8, 16, 32])),
+        Layer("patch embedding", pick([2, 8]), 3, 2 * wide, (224, 224), patch, patch),
+        Layer("long 1-D", pick([2, 4]), middle, middle, image(1000, 3000, 1), long, pick([1, 2]), long // 2),
+        Layer("depthwise 1-D", 8, wide, wide, image(200, 800, 1), long, 1, long // 2, 1, wide),
+        Layer("waveform stem", 4, 1, wide, image(16000, 32000, 1), 10, 5),
+        Layer("strided 3-D", pick([1, 2]), narrow, 2 * narrow, image(17, 40, 3), 3, 2, 1),
+        Layer("video stem", 1, 3, middle, (8, *image(48, 64)), k, 2, k // 2),
+        Layer("decoder", pick([4, 16]), wide, middle, image(9, 24), pick([3, 4]), 2, 1, transposed=True),
+        Layer("decoder 1-D", 2, wide, wide // 2, image(200, 600, 1), 2 * up, up, up // 2, transposed=True),
+        Layer("decoder 3-D", 1, middle, narrow, image(8, 16, 3), pick([3, 4]), 2, 1, transposed=True),
+    ]
+    return [dataclasses.replace(layer, name=_describe(layer)) for layer in layers]
+
+
+def _describe(layer: Layer) -> str:
+    shape = "x".join(map(str, (layer.batch, *layer.size)))
+    channels = f"{layer.in_channels}>{layer.out_channels}"
+    return f"{layer.name} {shape} {channels} k{layer.kernel} s{layer.stride} g{layer.groups}"

@@ -1,0 +1,112 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import reference
+from handgrad import ops
+from support import assert_close, normal, value_and_grads
+
+pytestmark = pytest.mark.usefixtures("x64")
+train = functools.partial(ops.batch_norm, training=True)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_batches_match_the_reference(seed):
+    rng, last = np.random.default_rng(seed), seed % 2
+    shape = tuple(rng.integers(2, 5, rng.integers(2, 6)))
+    x, dy, scale, bias = normal(seed, shape, shape, shape[1], shape[1])
+
+    def laid_out(array):
+        return np.moveaxis(array, 1, -1) if last else array
+
+    # No mask; per example; per cell; with 1s anywhere.
+    kind = seed // 2 % 4
+    keeps = [[], [0], [0, *range(2, len(shape))], np.flatnonzero(rng.random(len(shape)) < 0.7)][kind]
+    mask = rng.random([n if axis in keeps else 1 for axis, n in enumerate(shape)]) < 0.6
+    mask[(0, slice(None), *[0] * (len(shape) - 2))] = True
+    given = [None, mask.ravel(), mask[:, 0], laid_out(mask)][kind]
+    options = {"mask": given, "layout": "channels_last" if last else "channels_first"}
+    y, moments, (dx, dscale, dbias) = reference.batch_norm(x, scale, bias, dy, mask)
+    x, dy = (laid_out(np.where(mask, array, np.nan)) for array in (x, dy))
+
+    found = value_and_grads(lambda *a: train(*a, **options)[0], (x, scale, bias), dy)
+    assert_close(found, (laid_out(y), laid_out(dx), dscale, dbias), 1e-9)
+    _, stats = train(x, stats=ops.BatchNormStats(bias, scale), decay=0.75, **options)
+    assert_close(stats, [0.75 * old + 0.25 * new for old, new in zip((bias, scale), moments)])
+
+
+def test_inference_uses_the_statistics_and_has_every_gradient():
+    x, dy, *vectors = normal(0, (3, 4, 2), (3, 4, 2), 2, 2, 2, 2)
+
+    def ours(x, scale, bias, mean, root):
+        stats = ops.BatchNormStats(mean, root**2)
+        y, returned = ops.batch_norm(x, scale, bias, stats, training=False, layout="NLC")
+        assert returned is stats
+        return y
+
+    def plain(x, scale, bias, mean, root):
+        return (x - mean) / jnp.sqrt(root**2 + 1e-5) * scale + bias
+
+    assert_close(value_and_grads(ours, (x, *vectors), dy), value_and_grads(plain, (x, *vectors), dy))
+
+
+@pytest.mark.parametrize("shape", [(20000, 3), (16, 3, 40, 40)])
+@pytest.mark.parametrize("mean", [1e4, 1e6])
+def test_variance_is_stable(shape, mean):
+    x = (normal(0, shape)[0] + mean).astype("float32")
+    axes = (0, *range(2, len(shape)))
+    centred = x - x.astype(float).mean(axes, keepdims=True)
+    assert_close(train(x)[0], centred / np.sqrt((centred**2).mean(axes, keepdims=True) + 1e-5), 1e-5)
+
+
+def test_variance_is_stable_when_the_first_rows_are_unlike_the_rest():
+    x = normal(0, (4, 2, 64), dtype="float32")[0]
+    x[..., :8] += 1e4
+    assert_close(train(x)[0], reference.batch_norm(x, np.ones(2), np.zeros(2), x)[0], 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_16_bit_inputs(dtype):
+    x, dy = (array.astype(dtype) for array in normal(0, (64, 2, 8), (64, 2, 8)))
+    scale, bias = normal(1, 2, 2, dtype="float32")
+    y, (dx, dscale, dbias) = value_and_grads(lambda *a: train(*a)[0], (x, scale, bias), dy)
+    assert (y.dtype, dx.dtype, dscale.dtype, dbias.dtype) == (dtype, dtype, "float32", "float32")
+    expected, _, gradients = reference.batch_norm(x, scale, bias, dy)
+    assert_close((y, dx), (expected, gradients[0]), float(jnp.finfo(dtype).eps))
+    assert_close((dscale, dbias), gradients[1:], 1e-5)
+    assert train(x, stats=ops.BatchNormStats(scale, bias))[1].var.dtype == "float32"
+
+
+def test_one_value_gives_the_bias_and_leaves_an_unbiased_variance_alone():
+    x, scale, bias = normal(0, (1, 3), 3, 3)
+    y, stats = train(x, scale, bias, ops.BatchNormStats.init(3), unbiased=True)
+    assert_close((y[0], stats), (bias, 0.1 * x[0], np.ones(3)))
+
+
+@pytest.mark.parametrize(("shape", "mask"), [((0, 3, 4), None), ((2, 3, 0), None), ((2, 3), [False, False])])
+def test_no_real_elements(shape, mask):
+    x, *vectors = normal(0, shape, 3, 3)
+    assert_close(
+        value_and_grads(lambda *a: train(*a, mask=mask)[0], (x, *vectors), x),
+        [0 * a for a in (x, x, *vectors)],
+    )
+    assert_close(train(x, stats=ops.BatchNormStats(*vectors), mask=mask)[1], vectors, 0)
+
+
+def test_the_update_carries_no_gradient_and_decay_may_be_traced():
+    def updated(x, mean, decay):
+        return train(x, stats=ops.BatchNormStats(mean, mean), decay=decay)[1].mean.sum()
+
+    x, mean = normal(0, (4, 2), 2)
+    value, gradients = jax.jit(jax.value_and_grad(updated, (0, 1, 2)))(x, mean, 0.5)
+    assert_close((value, gradients), ((x.mean(0) + mean).sum() / 2, 0 * x, 0 * mean, 0))
+
+
+def test_one_example_without_a_batch_axis():
+    (x,) = normal(0, (3, 4, 5))
+    y, stats = train(x, layout="CHW", mask=x[0] > 0)
+    assert stats is None
+    assert_close(y, train(x[None], mask=x[:1] > 0)[0][0])

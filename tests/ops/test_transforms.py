@@ -1,0 +1,225 @@
+"""Each operator under each transform, against a plain version that JAX differentiates itself."""
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax.test_util import check_grads
+
+from handgrad import ops
+from support import assert_close, derivatives, lowered, normal, plain_batch_norm
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+class Operator(NamedTuple):
+    """Two functions of a batch and of one more array."""
+
+    ours: Callable
+    plain: Callable
+    shapes: tuple
+
+    def arguments(self, *leading):
+        return [jnp.asarray(a) for a in normal(0, *((*leading, *shape) for shape in self.shapes))]
+
+
+def lax_conv(x, w):
+    return lax.conv_general_dilated(x, w, [2], [(1, 1)], feature_group_count=2)
+
+
+def lax_conv_transpose(x, w):
+    return jax.vjp(lambda image: lax_conv(image, w), jnp.zeros((len(x), 4, 5), x.dtype))[1](x)[0]
+
+
+def lax_weight_grad(x, w):
+    return jax.vjp(lambda kernel: lax_conv(x, kernel), w)[1](lax_conv(x, w))[0]
+
+
+def plain_loss(p, t):
+    return -t * jnp.log(p) - (1 - t) * jnp.log1p(-p)
+
+
+CONV = {"stride": 2, "padding": 1, "groups": 2}
+OPERATORS = {
+    "conv": Operator(lambda x, w: ops.conv(x, w, **CONV), lax_conv, ((4, 4, 5), (6, 2, 3))),
+    "conv_transpose": Operator(
+        lambda x, w: ops.conv_transpose(x, w, **CONV), lax_conv_transpose, ((4, 6, 3), (6, 2, 3))
+    ),
+    "conv_weight_grad": Operator(
+        lambda x, w: ops.conv_weight_grad(x, ops.conv(x, w, **CONV), 3, **CONV),
+        lax_weight_grad,
+        ((4, 4, 5), (6, 2, 3)),
+    ),
+    "batch_norm": Operator(
+        lambda x, s: ops.batch_norm(x, s, s**2, training=True, layout="NLC")[0],
+        lambda x, s: plain_batch_norm(x, s, s**2),
+        ((4, 3, 2), (2,)),
+    ),
+    "from_logits": Operator(
+        lambda x, w: ops.binary_cross_entropy_with_logits(x, jnp.cos(x) ** 2, weight=w, reduction="none"),
+        lambda x, w: w * plain_loss(jax.nn.sigmoid(x), jnp.cos(x) ** 2),
+        ((4, 3), (3,)),
+    ),
+    "from_probs": Operator(
+        lambda x, w: ops.binary_cross_entropy(jax.nn.sigmoid(x), jnp.cos(x) ** 2, weight=w),
+        lambda x, w: (w * plain_loss(jax.nn.sigmoid(x), jnp.cos(x) ** 2)).mean(),
+        ((4, 3), (3,)),
+    ),
+}
+
+
+@pytest.fixture(params=OPERATORS)
+def operator(request):
+    return OPERATORS[request.param]
+
+
+def step(function):
+    """A loss whose cotangent differs in every element, with its gradients."""
+    return jax.value_and_grad(lambda x, w: jnp.sin(function(x, w)).sum(), (0, 1))
+
+
+def assert_same(transform, operator, *arguments):
+    assert_close(transform(operator.ours)(*arguments), transform(operator.plain)(*arguments), 1e-9)
+
+
+@pytest.mark.parametrize("modes", ["f", "r", "rr", "rf", "fr", "rrr", "frf"])
+def test_derivatives(operator, modes):
+    assert_same(lambda f: derivatives(lambda x, w: jnp.sin(f(x, w)), modes), operator, *operator.arguments())
+
+
+def test_finite_differences(operator):
+    check_grads(jax.jit(operator.ours), operator.arguments(), order=2, modes=["rev"], eps=1e-6)
+
+
+def test_gradients_are_carried_by_custom_vjp(operator):
+    assert "custom_vjp" in str(jax.make_jaxpr(operator.ours)(*operator.arguments()))
+
+
+def test_hessian(operator):
+    assert_same(
+        lambda f: jax.jit(jax.hessian(lambda x, w: jnp.sin(f(x, w)).sum(), 1)),
+        operator,
+        *operator.arguments(),
+    )
+
+
+@pytest.mark.parametrize("axes", [(0, None), (None, 1), (1, 0)])
+def test_vmap(operator, axes):
+    arguments = [
+        a[0] if axis is None else jnp.moveaxis(a, 0, axis) for a, axis in zip(operator.arguments(3), axes)
+    ]
+    examples = [
+        [a if axis is None else a.take(i, axis) for a, axis in zip(arguments, axes)] for i in range(3)
+    ]
+    results = list(itertools.starmap(jax.jit(step(operator.plain)), examples))
+    expected = jax.tree.map(lambda *leaves: jnp.stack(leaves), *results)
+    assert_close(jax.jit(jax.vmap(step(operator.ours), axes))(*arguments), expected, 1e-9)
+
+
+def test_checkpoint(operator):
+    policy = jax.checkpoint_policies.dots_saveable
+    assert_same(
+        lambda f: derivatives(jax.checkpoint(f, policy=policy), "rr"), operator, *operator.arguments()
+    )
+
+
+@pytest.mark.parametrize("modes", ["rr", "rf"])
+def test_scan(operator, modes):
+    def scanned(f):
+        return derivatives(lambda xs, w: lax.scan(lambda _, x: (None, jnp.sin(f(x, w))), None, xs)[1], modes)
+
+    assert_same(scanned, operator, operator.arguments(2)[0], operator.arguments()[1])
+
+
+def test_disable_jit(operator):
+    expected = jax.jit(step(operator.plain))(*operator.arguments())
+    with jax.disable_jit():
+        assert_close(step(operator.ours)(*operator.arguments()), expected, 1e-9)
+
+
+def test_pmap(operator):
+    xs, w = operator.arguments(4)[0], operator.arguments()[1]
+    assert_same(lambda f: jax.pmap(step(f), in_axes=(0, None)), operator, xs, w)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_shard_map(operator, check_vma):
+    xs, w = operator.arguments(4)[0], operator.arguments()[1]
+    mesh = jax.make_mesh((4,), ("d",), (AxisType.Auto,))
+    specs = {"in_specs": (P("d"), P()), "out_specs": P("d"), "check_vma": check_vma}
+    ours = jax.shard_map(lambda x, w: operator.ours(x[0], w)[None], mesh=mesh, **specs)
+    expected = derivatives(lambda xs, w: jnp.stack([operator.plain(x, w) for x in xs]), "rr")(xs, w)
+    assert_close(derivatives(ours, "rr")(xs, w), expected, 1e-9)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_jit_gathers_nothing(operator, axis_type):
+    x, w = operator.arguments()
+    expected = jax.jit(step(operator.plain))(x, w)
+    mesh = jax.make_mesh((4,), ("d",), (axis_type,))
+    x, w = jax.device_put((x, w), (NamedSharding(mesh, P("d")), NamedSharding(mesh, P())))
+    assert_close(operator.ours(x, w), operator.plain(*operator.arguments()), 1e-9)
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(step(operator.ours)).lower(x, w).compile()
+        assert_close(compiled(x, w), expected, 1e-9)
+    assert "all-gather" not in compiled.as_text()
+
+
+def test_export_with_a_symbolic_batch(operator):
+    x, w = operator.arguments()
+    symbolic = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("n"), *x.shape[1:]), x.dtype)
+    exported = jax.export.export(jax.jit(step(operator.ours)))(symbolic, w)
+    assert_close(exported.call(x[:3], w), jax.jit(step(operator.plain))(x[:3], w), 1e-9)
+
+
+def test_strict_numpy_settings(operator):
+    x, w = operator.arguments()
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.debug_nans(True):
+        found = step(operator.ours)(x, w)
+    assert_close(found, jax.jit(step(operator.plain))(x, w), 1e-9)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("name", ["conv", "conv_transpose", "conv_weight_grad"])
+@pytest.mark.parametrize("order", [1, 2])
+def test_accelerators_get_plain_convolutions(platform, name, order):
+    operator = OPERATORS[name]
+    arguments = [argument.astype("bfloat16") for argument in operator.arguments()]
+
+    def program(function):
+        for _ in range(order - 1):
+            function = (lambda f: lambda x, w: step(f)(x, w)[1][0])(function)
+        return jax.export.export(jax.jit(step(function)), platforms=[platform])(*arguments).mlir_module()
+
+    ours, stock = program(operator.ours), program(operator.plain)
+    assert 0 < count_convolutions(ours) <= count_convolutions(stock)
+    assert not any(f"stablehlo.{op}" in ours for op in ("while", "case", "gather", "scatter", "dot_general"))
+    assert all("f32" not in line for line in ours.splitlines() if "stablehlo.convolution" in line)
+
+
+def count_convolutions(text):
+    return text.count("stablehlo.convolution")
+
+
+@pytest.mark.parametrize("argnum", [0, 1])
+def test_an_unwanted_gradient_costs_nothing(argnum):
+    operator = OPERATORS["conv"]
+    gradient = jax.grad(lambda x, w: operator.ours(x, w).sum(), argnum)
+    assert count_convolutions(lowered(gradient, *operator.arguments(), platform="tpu")) == 1
+
+
+def test_a_named_convolution_is_saved_by_checkpoint():
+    operator = OPERATORS["conv"]
+
+    def convolutions(policy):
+        named = jax.checkpoint(lambda x, w: jnp.sin(checkpoint_name(operator.ours(x, w), "y")), policy=policy)
+        return str(jax.make_jaxpr(step(named))(*operator.arguments())).count("Map.FORWARD")
+
+    assert convolutions(jax.checkpoint_policies.save_only_these_names("y")) < convolutions(None)
