@@ -17,6 +17,7 @@ from handgrad.models.train._settings import Settings
 from handgrad.models.train._tasks import Task
 
 AXIS = "devices"
+_WARM_UP = 100  # steps over which the learning rate rises
 
 
 class Learner(NamedTuple):
@@ -37,8 +38,8 @@ def make_optimizer(settings: Settings, decay_steps: int) -> optax.GradientTransf
     # Adam would blow a gradient that is only rounding error up to a full step, but for this much `eps`.
     peak, eps = settings.learning_rate, 1e-6
     if settings.model == "dcgan":
-        return optax.adam(peak, b1=0.5, b2=0.99, eps=eps)
-    warm_up = min(decay_steps / 10, 100)
+        return optax.adam(optax.linear_schedule(peak / _WARM_UP, peak, _WARM_UP), b1=0.5, b2=0.99, eps=eps)
+    warm_up = min(decay_steps / 10, _WARM_UP)
 
     def rate(step: Any) -> Array:
         return peak * jnp.minimum((step + 1) / max(warm_up, 1), jnp.maximum(1 - step / decay_steps, 0.02))
