@@ -195,9 +195,7 @@ def _compute(
     decay: Array,
     eps: Array,
 ) -> tuple[Array, BatchNormStats | None]:
-    dtype = functools.reduce(
-        jnp.promote_types, [a.dtype for a in jax.tree.leaves((x, scale, bias))], jnp.float32
-    )
+    dtype = _checks.wide_dtype(*jax.tree.leaves((x, scale, bias)))
     shape = tuple(1 if axis in options.axes else size for axis, size in enumerate(x.shape))
 
     def per_channel(vector: Array | None, default: float = 0) -> Array:
@@ -226,7 +224,7 @@ def _update(
     count, pivot, offset, var = (part.ravel() for part in moments)
 
     def blend(old: Array, batch: Array, defined: Array) -> Array:
-        dtype = jnp.promote_types(old.dtype, jnp.promote_types(x.dtype, jnp.float32))
+        dtype = _checks.wide_dtype(old, x)
         old, batch, rate = old.astype(dtype), batch.astype(dtype), decay.astype(dtype)
         return lax.stop_gradient(jnp.where(defined, rate * old + (1 - rate) * batch, old))
 

@@ -88,6 +88,12 @@ def require_per_channel(name: str, array: Array, channels: int, owner: str, hint
         )
 
 
+def wide_dtype(*arrays: Any) -> np.dtype:
+    """The promoted type of some arrays or dtypes, and at least float32."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*arrays, jnp.float32)
+
+
 def broadcasts_to(shape: tuple[Any, ...], target: tuple[Any, ...]) -> bool:
     return len(shape) <= len(target) and all(a == 1 or a == b for a, b in zip(shape[::-1], target[::-1]))
 

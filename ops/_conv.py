@@ -199,7 +199,7 @@ def _compute(call: _Call, x: Array, other: Array, bias: Array | None = None) -> 
             unpadded = jnp.zeros_like(y, shape=(y.shape[0], *call.unpadded_size, y.shape[-1]))
             (y,) = jax.vjp(pad, unpadded)[1](y)
     if bias is not None:
-        wide = jnp.promote_types(call.dtype, jnp.float32)  # so the bias's gradient is summed in float32
+        wide = _checks.wide_dtype(call.dtype)  # so the bias's gradient is summed in float32
         y = (y.astype(wide) + lax.broadcast_to_rank(bias.astype(wide), y.ndim)).astype(call.dtype)
     return call.layout.from_canonical(y)
 

@@ -1,6 +1,5 @@
 """Folds an inference-mode batch norm into the convolution before it."""
 
-import functools
 import math
 
 import jax.numpy as jnp
@@ -67,7 +66,7 @@ def fold_batch_norm(
     mean, var = split_stats(stats)
     vectors = [vector("bias", bias, 0), vector("scale", scale, 1), vector("shift", shift, 0)]
     vectors += [vector("stats.mean", mean), vector("stats.var", var)]
-    wide = functools.reduce(jnp.promote_types, [v.dtype for v in (weight, *vectors)], np.dtype("float32"))
+    wide = _checks.wide_dtype(weight, *vectors)
     old_bias, scale, shift, mean, var = (v.astype(wide) for v in vectors)
     gain = _gain(None, *vary_together(scale, var + eps.astype(wide)))
 

@@ -107,8 +107,7 @@ def _loss(
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run(elementwise: Callable[..., Array], reduction: str, mask: Array | None, *arrays: Array) -> Array:
     shape, axes = arrays[0].shape, range(arrays[0].ndim)
-    floats = [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
-    dtype = jnp.result_type(*floats, jnp.float32)
+    dtype = _checks.wide_dtype(*arrays)
 
     def compute(mask: Array | None, *arrays: Array) -> Array:
         # Zeros give a masked element no loss, since its weight is one of them, and no gradient.

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from handgrad.ops._checks import wide_dtype
 from handgrad.ops._geometry import Map, Problem
 from handgrad.ops._kernels import blocks, depthwise, lines, patches, phases, pointwise, stock
 
@@ -14,14 +15,14 @@ on_accelerator = stock.solve
 
 
 def on_cpu(problem: Problem, lhs: Array, rhs: Array, *, may_loop: bool) -> Array:
-    dtype, wide = lhs.dtype, jnp.promote_types(lhs.dtype, jnp.float32)
+    dtype, wide = lhs.dtype, wide_dtype(lhs)
     lhs, rhs = lhs.astype(wide), rhs.astype(wide)
     shapes = lhs.shape, rhs.shape, problem.result_shape(lhs.shape, rhs.shape)
     # Row numbers are int32, and a loop needs a known length.
     countable = all(isinstance(size, int) and 0 < size < 2**31 for size in map(math.prod, shapes))
     if not (may_loop and countable and jnp.issubdtype(wide, jnp.floating)):
         return stock.solve(problem, lhs, rhs).astype(dtype)
-    with jax.default_matmul_precision(None), jax.numpy_rank_promotion("allow"):
+    with jax.default_matmul_precision(None), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         return _solve(problem, lhs, rhs).astype(dtype)
 
 

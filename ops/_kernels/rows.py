@@ -107,7 +107,7 @@ def repeat(count: int, body: Callable[[Array, Any], Any], state: Any) -> Any:
     """`lax.fori_loop` with an int32 index, and with no loop around a single step."""
     if count == 1:
         return body(jnp.int32(0), state)
-    return lax.fori_loop(np.int32(0), np.int32(count), body, state)
+    return lax.fori_loop(0, count, lambda index, state: body(jnp.int32(index), state), state)
 
 
 def unfused(function: Callable[..., Array], *operands: Any) -> Array:
