@@ -92,3 +92,6 @@ def _connect(settings: Settings) -> None:
         )
     except (ValueError, RuntimeError) as error:
         raise RunError(f"could not join the other processes: {error}") from error
+    if jax.default_backend() == "cpu":
+        # On JAX 0.12, a step from the cache deadlocks in a collective with another process's fresh one.
+        jax.config.update("jax_enable_compilation_cache", False)
