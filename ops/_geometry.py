@@ -78,6 +78,18 @@ class Geometry:
         low = tuple(span - 1 - low for span, low in zip(self.spans, self.low))
         return dataclasses.replace(self, input_size=self.output_size, output_size=self.input_size, low=low)
 
+    def along(self, axes: slice) -> "Geometry":
+        """The convolution along some of the spatial axes alone."""
+        return dataclasses.replace(self, **{name: value[axes] for name, value in self._per_axis()})
+
+    def with_unit_axis(self) -> "Geometry":
+        """The same convolution, with a first spatial axis of one cell."""
+        fields: dict[str, Any] = {name: (int(name != "low"), *value) for name, value in self._per_axis()}
+        return dataclasses.replace(self, **fields)
+
+    def _per_axis(self) -> list[tuple[str, Any]]:
+        return [(name, value) for name, value in vars(self).items() if name != "groups"]
+
     def with_groups(self, groups: int) -> "Geometry":
         return dataclasses.replace(self, groups=groups)
 

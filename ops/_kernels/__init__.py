@@ -9,7 +9,10 @@ from jax import Array
 
 from handgrad.ops._checks import wide_dtype
 from handgrad.ops._geometry import Map, Problem
-from handgrad.ops._kernels import blocks, depthwise, lines, patches, phases, pointwise, stock
+from handgrad.ops._kernels import abreast, blocks, depthwise, lines, patches, phases, pointwise, stock
+
+# JAX 0.10's 2-D convolution runs a narrow layer on one thread, and is slow without padding.
+OLD_CONVOLUTION = jax.__version_info__ < (0, 11)
 
 on_accelerator = stock.solve
 
@@ -22,43 +25,60 @@ def on_cpu(problem: Problem, lhs: Array, rhs: Array, *, may_loop: bool) -> Array
     countable = all(isinstance(size, int) and 0 < size < 2**31 for size in map(math.prod, shapes))
     if not (may_loop and countable and jnp.issubdtype(wide, jnp.floating)):
         return stock.solve(problem, lhs, rhs).astype(dtype)
-    with jax.default_matmul_precision(None), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    with (
+        jax.default_matmul_precision(None),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
         return _solve(problem, lhs, rhs).astype(dtype)
+
+
+def choose(problem: Problem, batch: int, inputs: int, outputs: int) -> ModuleType | None:
+    """The CPU's method for a 2-D or 3-D layer with these channels per group, or None to mirror it.
+
+    At stride 1 a convolution can be run backwards. That turns an input gradient into a forward pass, and
+    lets a weight gradient copy the narrower of x and dy.
+    """
+    which, geometry, _ = problem
+    if pointwise.applies(geometry):
+        return pointwise
+    weight_outweighs = batch * math.prod(geometry.output_size) <= 2 * outputs and inputs >= 64
+    if geometry.groups == 1 and (geometry.taps == 1 or weight_outweighs):
+        return patches
+    if not geometry.is_strided and (
+        which is Map.INPUT_GRAD or (which is Map.WEIGHT_GRAD and inputs > outputs)
+    ):
+        return None
+    if geometry.groups > 1:
+        return depthwise if inputs == outputs == 1 else blocks
+    if which is Map.WEIGHT_GRAD:
+        too_wide = inputs > 128 or (inputs > 64 and geometry.output_size[-1] > 128)
+        return patches if too_wide or geometry.dilation[-1] > 1 else lines
+    if which is Map.INPUT_GRAD:
+        overlaps = geometry.taps > math.prod(geometry.stride) and max(geometry.dilation) == 1
+        return phases if overlaps and inputs <= 8 else patches
+    if OLD_CONVOLUTION and geometry.is_strided and 1 < inputs < 4 and outputs <= 32:
+        return patches
+    one_thread = batch > 1 and geometry.output_size[-1] < 100 and 16 < outputs < 128 and inputs >= 16
+    unpadded = max(geometry.low[-1], geometry.high[-1]) <= 0 and geometry.spans[-1] > geometry.stride[-1]
+    return abreast if geometry.rank == 3 or (OLD_CONVOLUTION and (one_thread or unpadded)) else stock
 
 
 def _solve(problem: Problem, lhs: Array, rhs: Array) -> Array:
     which, geometry, _ = problem
-    *_, inputs, outputs = (
-        problem.result_shape(lhs.shape, rhs.shape) if which is Map.WEIGHT_GRAD else rhs.shape
-    )
-    outputs //= geometry.groups
-    # At stride 1 a convolution can be run backwards, so that a kernel gathers from the better side.
-    if not geometry.is_strided:
-        mirrored = problem._replace(geometry=geometry.mirrored())
-        if which is Map.INPUT_GRAD:
-            return _solve(mirrored._replace(map=Map.FORWARD), lhs, stock.mirror_kernel(rhs, geometry.groups))
-        if which is Map.WEIGHT_GRAD and inputs > outputs:
-            return stock.mirror_kernel(_solve(mirrored, rhs, lhs), geometry.groups)
-    method = choose(problem, len(lhs), inputs, outputs)
-    if method in (blocks, phases):
+    shape, groups = problem.result_shape(lhs.shape, rhs.shape), geometry.groups
+    if geometry.rank == 1:  # XLA's quick convolution is 2-D
+        lhs, rhs = (
+            jnp.expand_dims(array, int(name != "w")) for name, array in zip(which.operands, (lhs, rhs))
+        )
+        return _solve(problem._replace(geometry=geometry.with_unit_axis()), lhs, rhs).reshape(shape)
+    *_, inputs, outputs = shape if which is Map.WEIGHT_GRAD else rhs.shape
+    method = choose(problem, len(lhs), inputs, outputs // groups)
+    if method in (blocks, phases):  # these reduce the problem to a simpler one
         return method.solve(problem, lhs, rhs, _solve)
-    return getattr(method, which.name.lower())(lhs, rhs, geometry)
-
-
-def choose(problem: Problem, batch: int, inputs: int, outputs: int) -> ModuleType:
-    """The CPU's method for a layer with this many input and output channels per group."""
-    which, geometry, _ = problem
-    if geometry.groups > 1:
-        return depthwise if inputs == outputs == 1 else blocks
-    if pointwise.applies(geometry):
-        return pointwise
-    if geometry.taps == 1:
-        return patches
-    if which is Map.FORWARD:
-        if geometry.is_strided and 1 < inputs < 4 and outputs <= 32:  # a cliff in JAX 0.10's convolution
-            return patches
-        return stock if geometry.rank == 2 else lines
+    if method:
+        return getattr(method, which.name.lower())(lhs, rhs, geometry)
+    mirrored = problem._replace(geometry=geometry.mirrored())
     if which is Map.INPUT_GRAD:
-        overlaps = geometry.taps > math.prod(geometry.stride) and set(geometry.dilation) == {1}
-        return phases if overlaps and inputs <= 8 else patches
-    return lines if inputs < 96 and geometry.dilation[-1] == 1 else patches
+        return _solve(mirrored._replace(map=Map.FORWARD), lhs, stock.mirror_kernel(rhs, groups))
+    return stock.mirror_kernel(_solve(mirrored, rhs, lhs), groups)

@@ -4,7 +4,6 @@ Narrow groups are merged into blocks with a block-diagonal weight. Multiplying i
 running matrix products too narrow for the vector lanes.
 """
 
-import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -14,14 +13,17 @@ from jax import Array, lax
 from handgrad.ops._geometry import Map, Problem
 from handgrad.ops._kernels import rows, stock
 
-BLOCK_CHANNELS = 32
+# Groups are merged until a block has about this many channels on its narrower side, or on its wider.
+NARROW_SIDE, WIDE_SIDE = 16, 32
 
 
 def solve(problem: Problem, lhs: Array, rhs: Array, dense: Callable[[Problem, Array, Array], Array]) -> Array:
     groups, shape = problem.geometry.groups, problem.result_shape(lhs.shape, rhs.shape)
     *kernel_size, inputs, outputs = shape if problem.map is Map.WEIGHT_GRAD else rhs.shape
     outputs //= groups
-    merged = rows.tile_length(groups, BLOCK_CHANNELS // max(inputs, outputs))
+    merged = rows.tile_length(
+        groups, min(NARROW_SIDE // min(inputs, outputs), WIDE_SIDE // max(inputs, outputs))
+    )
     diagonal = np.kron(np.eye(merged, dtype=bool), np.ones((inputs, outputs), bool))
     block = problem._replace(geometry=problem.geometry.with_groups(1))
 

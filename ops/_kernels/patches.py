@@ -12,7 +12,7 @@ from handgrad.ops._geometry import Geometry
 from handgrad.ops._kernels import rows
 
 # With fewer rows than this, a matrix product spends its time repacking the weights.
-MIN_TILE_ROWS = 256
+MIN_TILE_ROWS = 512
 
 
 def forward(x: Array, w: Array, geometry: Geometry) -> Array:
@@ -39,14 +39,18 @@ def input_grad(dy: Array, w: Array, geometry: Geometry) -> Array:
 
 def weight_grad(x: Array, dy: Array, geometry: Geometry) -> Array:
     x, dy = rows.table(x), rows.table(dy)
+    shape = geometry.taps * x.shape[1], dy.shape[1]
+    # XLA copies whatever is transposed: either the patches, or dy and then dw.
+    transposed = len(dy) > 2 * dy.shape[1]
 
     def step(start: Array, numbers: Array, fresh: Array, dw: Array) -> Array:
         patches = rows.take(x, _fresh_rows(numbers, fresh, geometry)).reshape(len(numbers), -1)
-        return dw + rows.get(dy, start, len(numbers)).T @ patches  # XLA copies the transposed, smaller side
+        tile = rows.get(dy, start, len(numbers))
+        return dw + (tile.T @ patches if transposed else patches.T @ tile)
 
-    dw = jnp.zeros((dy.shape[1], geometry.taps * x.shape[1]), x.dtype)
-    dw = rows.for_each_tile(len(dy), _tile_rows(*dw.shape), step, dw)
-    return dw.T.reshape(*geometry.kernel_size, x.shape[1], dy.shape[1])
+    dw = jnp.zeros(shape[::-1] if transposed else shape, x.dtype)
+    dw = rows.for_each_tile(len(dy), _tile_rows(*shape), step, dw)
+    return (dw.T if transposed else dw).reshape(*geometry.kernel_size, x.shape[1], dy.shape[1])
 
 
 def _tile_rows(*widths: int) -> int:

@@ -1,0 +1,71 @@
+"""Times several functions side by side, so that the machine's noise hits them all alike."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+ROUNDS = 5
+SECONDS_PER_TURN = 0.05
+# A function this slow is timed once: noise cannot hide its place.
+SLOW_SECONDS = 1.0
+
+Timed = Callable[[], Any]
+
+
+class Compiled:
+    """A JAX function bound to its arguments, with what compiling it cost."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._arguments = jax.device_put(arguments)
+        start = time.perf_counter()
+        self._executable = jax.jit(function).lower(*self._arguments).compile()
+        self.compile_seconds = time.perf_counter() - start
+        self.scratch_bytes = self._executable.memory_analysis().temp_size_in_bytes
+
+    def __call__(self) -> Any:
+        return jax.block_until_ready(self._executable(*self._arguments))
+
+
+def race(functions: Mapping[str, Timed]) -> dict[str, float]:
+    """Each function's milliseconds: the median, over the rounds, of its best time in a turn."""
+    turns: dict[str, list[float]] = {name: [] for name in functions}
+    for _ in range(ROUNDS):
+        for name, function in functions.items():
+            if min(turns[name], default=0) < SLOW_SECONDS:
+                time.sleep(0.01)  # lets the other library's threads stop spinning
+                turns[name].append(_turn(function))
+    return {name: 1e3 * statistics.median(seconds) for name, seconds in turns.items()}
+
+
+def _turn(function: Timed) -> float:
+    times: list[float] = []
+    while not times or (sum(times) < SECONDS_PER_TURN) or (len(times) < 2 and times[0] < SLOW_SECONDS):
+        start = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def check(name: str, found: Any, expected: Any, tolerance: float = 1e-4) -> float:
+    """The largest error, relative to each expected array's largest value. Too large a one ends the run."""
+    pairs = zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True)
+    errors = [
+        np.abs(np.asarray(a, float) - np.asarray(b, float)).max() / np.abs(np.asarray(b)).max()
+        for a, b in pairs
+    ]
+    if not np.max(errors) <= tolerance:
+        raise SystemExit(f"{name}: results differ by {np.max(errors):.1e}, more than {tolerance:.0e}")
+    return float(np.max(errors))
+
+
+def normal(*shape: int) -> np.ndarray:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def geometric_mean(values: Iterable[float]) -> float:
+    return math.exp(statistics.fmean(map(math.log, values)))
