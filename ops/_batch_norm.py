@@ -15,7 +15,7 @@ from handgrad.ops import _checks
 from handgrad.ops._autodiff import hand_derived
 from handgrad.ops._layout import Layout
 from handgrad.ops._masks import keep_real, parse_mask
-from handgrad.ops._moments import Moments, Peers, local_moments, pooled_moments
+from handgrad.ops._moments import Moments, Peers, local_moments, pinned, pooled_moments
 from handgrad.ops._sharding import auto_sharded, spec_of, vary_together
 
 
@@ -209,7 +209,9 @@ def _compute(
         updated = stats and _update(stats, moments, decay, options.unbiased, x)
     else:
         assert stats is not None
-        moments = Moments(per_channel(None, 1), per_channel(None), *map(per_channel, stats))
+        mean, var = map(per_channel, stats)
+        pivot = pinned(lax.stop_gradient(mean))
+        moments = Moments(per_channel(None, 1), pivot, mean - pivot, var)
     var = jnp.where(moments.count > 0, moments.var + eps.astype(dtype), 1)
     inputs = x, per_channel(scale, 1), per_channel(bias), moments.pivot, moments.offset, var, moments.count
     if options.peers:  # y differs between peers even where x does not
@@ -246,7 +248,7 @@ def _forward(
 ) -> tuple[Array, Array, Array]:
     """Returns `offset` and `var` too: as outputs they depend on x, which higher derivatives need."""
     gain = scale * lax.rsqrt(var)
-    return (((x.astype(var.dtype) + -pivot) - offset) * gain + bias).astype(x.dtype), offset, var
+    return (((x.astype(var.dtype) - pivot) - offset) * gain + bias).astype(x.dtype), offset, var
 
 
 # With c = x - mean and r = var^(-1/2) (eps is in var),  y = c * r * scale + bias.  Summing per channel,
@@ -263,19 +265,17 @@ def _gradients(
     options: _Options, inputs: Sequence[Array], outputs: Sequence[Array], cotangents: Sequence[Array]
 ) -> list[Array | None]:
     (x, scale, _, pivot, _, _, count), (_, offset, var), (dy, dmean, dvar) = inputs, outputs, cotangents
-    dy, r = dy.astype(var.dtype), lax.rsqrt(var)
-    centred = (x.astype(var.dtype) - pivot) - offset
-    dbias, dy_dot_centred = (
-        dy.sum(options.axes, keepdims=True),
-        (dy * centred).sum(options.axes, keepdims=True),
-    )
+    wide, dy, r = x.astype(var.dtype), dy.astype(var.dtype), lax.rsqrt(var)
+    dbias = dy.sum(options.axes, keepdims=True)
+    dy_dot_centred = (dy * (wide - pinned(pivot, 3))).sum(options.axes, keepdims=True) - dbias * offset
     dmean = dmean - dbias * (scale * r)
     dvar = dvar - dy_dot_centred * (scale * r**3 / 2)
     dx = dy * (scale * r)
     if options.training:
         pooled = options.peers.total(jnp.stack([dmean, dvar])) if options.peers else (dmean, dvar)
         share = 1 / jnp.maximum(count, 1)
-        dx += pooled[0] * share + centred * (pooled[1] * (2 * share))
+        slope = pooled[1] * (2 * share)
+        dx += (pooled[0] * share - slope * offset) + (wide - pinned(pivot, 4)) * slope
     return [dx.astype(x.dtype), dy_dot_centred * r, dbias, None, dmean, dvar, None]
 
 

@@ -146,7 +146,11 @@ def _probs_gradients(_: None, inputs: Sequence[Array], loss: Array, dloss: Array
 
 
 def _logits_loss(_: None, z: Array, t: Array, w: Array, pos: Array) -> Array:
-    return _times(w * pos * t, _softplus(None, -z)) + _times(w * (1 - t), _softplus(None, z))
+    # softplus(z) = max(z, 0) + log1p(exp(-|z|)), so both terms share one logarithm.
+    negative, positive, size = w * (1 - t), w * pos * t, lax.abs(z)
+    shared = (negative + positive) * jnp.log1p(jnp.exp(-size))
+    wrong_side = jnp.where(z > 0, negative, positive)
+    return jnp.where(wrong_side == 0, shared, shared + wrong_side * size)
 
 
 # With A = softplus(-z) and B = softplus(z),  L = w (pos t A + (1-t) B).  As softplus' = sigmoid,
@@ -157,9 +161,10 @@ def _logits_loss(_: None, z: Array, t: Array, w: Array, pos: Array) -> Array:
 # The shorter sigmoid(z) - t would round a confident, correct prediction's gradient to zero.
 def _logits_gradients(_: None, inputs: Sequence[Array], loss: Array, dloss: Array) -> list[Array]:
     z, t, w, pos = inputs
+    up, down = _sigmoids(None, z)
     a, b = _softplus(None, -z), _softplus(None, z)
     slopes = (
-        w * ((1 - t) * _sigmoid(None, z) - pos * t * _sigmoid(None, -z)),
+        w * ((1 - t) * up - pos * t * down),
         _times(w * pos, a) - _times(w, b),
         _times(pos * t, a) + _times(1 - t, b),
         _times(w * t, a),
@@ -172,18 +177,17 @@ def _times(factor: Array, value: Array) -> Array:
     return factor * jnp.where((factor == 0) & (value == jnp.inf), 0, value)
 
 
-def _tail(z: Array) -> Array:
-    return jnp.exp(-lax.abs(z))
+def _both_sigmoids(_: None, z: Array) -> tuple[Array, Array]:
+    """`sigmoid(z)` and `sigmoid(-z)`, each with all its digits."""
+    tail = jnp.exp(jnp.where(z > 0, -z, z))
+    large = 1 / (1 + tail)
+    return jnp.where(z > 0, 1, tail) * large, jnp.where(z > 0, tail, 1) * large
 
 
 # sigmoid' = sigmoid(z) sigmoid(-z), which keeps its digits in both tails, as s (1 - s) does not.
-_sigmoid: Callable[..., Array] = hand_derived(
-    lambda _, z: jnp.where(z >= 0, 1, _tail(z)) / (1 + _tail(z)),
-    lambda _, inputs, s, ds: [ds * (s * _sigmoid(None, -inputs[0]))],
-)
+_sigmoids = hand_derived(_both_sigmoids, lambda _, inputs, s, ds: [(ds[0] - ds[1]) * (s[0] * s[1])])
 _softplus = hand_derived(
-    lambda _, z: jnp.maximum(z, 0) + jnp.log1p(_tail(z)),
-    lambda _, inputs, y, dy: [dy * _sigmoid(None, inputs[0])],
+    lambda _, z: jnp.logaddexp(z, 0), lambda _, inputs, y, dy: [dy * _sigmoids(None, inputs[0])[0]]
 )
 _from_probs = hand_derived(_probs_loss, _probs_gradients)
 _from_logits = hand_derived(_logits_loss, _logits_gradients)

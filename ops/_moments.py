@@ -94,12 +94,11 @@ def local_moments(x: Array, mask: Array | None, axes: tuple[int, ...]) -> Moment
     divisor = jnp.maximum(count, 1)
     if mask is None and len(axes) > 1 and 0 not in x.shape:
         sample = lax.slice_in_dim(x, 0, -(-x.shape[axes[1]] // PIVOT_SHARE), axis=axes[1])
-        pivot = _settled(sample.mean(axes, keepdims=True))
+        pivot = pinned(sample.mean(axes, keepdims=True))
     else:
-        pivot = _settled(x.sum(axes, keepdims=True) / divisor)
-    # Were both differences spelled alike, XLA would store one and not fuse it into the sums.
-    offset = -total(pivot - x) / divisor
-    var = jnp.maximum(total(jnp.square(x - pivot)) / divisor - offset**2, 0)
+        pivot = pinned(x.sum(axes, keepdims=True) / divisor)
+    offset = total(x - pinned(pivot, 1)) / divisor
+    var = jnp.maximum(total(jnp.square(x - pinned(pivot, 2))) / divisor - offset**2, 0)
     return Moments(jnp.broadcast_to(count, var.shape), pivot, offset, var)
 
 
@@ -114,7 +113,7 @@ def _merge(parts: Moments, totals: Callable[..., list[Array]]) -> Moments:
     """Chan's formula: the pooled variance is the mean of the variances plus the variance of the means."""
     count, rough_sum = totals(parts.count, parts.count * (parts.pivot + parts.offset))
     divisor = jnp.maximum(count, 1)
-    pivot = _settled(rough_sum / divisor)
+    pivot = pinned(rough_sum / divisor)
     gap = parts.pivot - lax.broadcast_to_rank(pivot, parts.pivot.ndim)
     distance = jnp.where(parts.count > 0, gap + parts.offset, 0)
     first, second = totals(parts.count * distance, parts.count * (parts.var + distance**2))
@@ -122,10 +121,13 @@ def _merge(parts: Moments, totals: Callable[..., list[Array]]) -> Moments:
     return Moments(count, pivot, offset, jnp.maximum(second / divisor - offset**2, 0))
 
 
-def _settled(pivot: Array) -> Array:
-    """Drops a bit, so that XLA cannot fuse the division into some uses and round it differently there."""
-    info = jnp.finfo(pivot.dtype)
-    return lax.reduce_precision(pivot, info.nexp, info.nmant - 1)
+def pinned(pivot: Array, copy: int = 0) -> Array:
+    """`pivot`, as the result of an exact division that XLA can neither simplify nor fuse.
+
+    Fused into a multiply-add, a pivot would round differently in each use. Each `copy` is distinct to XLA,
+    which stores an `x - pivot` that has several uses but fuses one with a single use into the pass over x.
+    """
+    return pivot * 0.5**copy / lax.optimization_barrier(jnp.full(pivot.shape, 0.5**copy, pivot.dtype))
 
 
 def _rows(count: int, ndim: int) -> np.ndarray:

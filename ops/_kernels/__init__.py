@@ -1,5 +1,6 @@
 """Chooses the method that computes a map, from the platform and the geometry alone."""
 
+import functools
 import math
 from types import ModuleType
 
@@ -9,7 +10,7 @@ from jax import Array
 
 from handgrad.ops._checks import wide_dtype
 from handgrad.ops._geometry import Map, Problem
-from handgrad.ops._kernels import abreast, blocks, depthwise, lines, patches, phases, pointwise, stock
+from handgrad.ops._kernels import abreast, blocks, depthwise, lines, patches, phases, pointwise, rows, stock
 
 # JAX 0.10's 2-D convolution runs a narrow layer on one thread, and is slow without padding.
 OLD_CONVOLUTION = jax.__version_info__ < (0, 11)
@@ -30,7 +31,9 @@ def on_cpu(problem: Problem, lhs: Array, rhs: Array, *, may_loop: bool) -> Array
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
     ):
-        return _solve(problem, lhs, rhs).astype(dtype)
+        solve = functools.partial(_solve, problem)
+        result = solve(lhs, rhs) if pointwise.applies(problem.geometry) else rows.unfused(solve, lhs, rhs)
+        return result.astype(dtype)
 
 
 def choose(problem: Problem, batch: int, inputs: int, outputs: int) -> ModuleType | None:

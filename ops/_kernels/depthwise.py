@@ -90,13 +90,12 @@ def _sum_products(source: Array, w: Array, locate: Locate, terms: Ints, size: In
             row = jnp.where(number < count, row, rows.OUTSIDE)
         return rows.take(source, row) * rows.take_clamped(w, w_row.reshape(-1))
 
-    def total(source: Array, w: Array) -> Array:
-        image, cell = rows.unravel(lax.iota(np.int32, cells), size)
+    image, cell = rows.unravel(lax.iota(np.int32, cells), size)
+    operands = rows.table(source), rows.table(w), image, cell
 
-        def add(index: Array, total: Array) -> Array:
-            return sum((product(source, w, image, cell, index * fused + n) for n in range(fused)), total)
+    def add(index: Array, total: Array) -> Array:
+        return sum((product(*operands, index * fused + n) for n in range(fused)), total)
 
-        return rows.repeat(passes, add, jnp.zeros((cells, channels), w.dtype))
-
-    result = rows.unfused(total, source.reshape(-1, channels), w.reshape(-1, channels))
-    return result.reshape(len(source), *size, channels)
+    return rows.repeat(passes, add, jnp.zeros((cells, channels), w.dtype)).reshape(
+        len(source), *size, channels
+    )

@@ -113,8 +113,9 @@ def repeat(count: int, body: Callable[[Array, Any], Any], state: Any) -> Any:
 def unfused(function: Callable[..., Array], *operands: Any) -> Array:
     """Calls `function` apart from the code around it.
 
-    Otherwise XLA recomputes an operand at every tap that reads it. Optimization barriers are gone by
-    the time JAX 0.10's compiler fuses, but a branch that it cannot decide is not.
+    Otherwise XLA recomputes an operand at every tap that reads it, and holds each loop's buffers from the
+    program's start. Optimization barriers are gone by the time JAX 0.10's compiler fuses, but a branch
+    that it cannot decide is not.
     """
     function = jax.jit(function, inline=True)  # traced once, for the shape and for the branch
     result = function.eval_shape(*operands)

@@ -160,18 +160,27 @@ def test_shard_map(operator, check_vma):
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_sharded_jit_gathers_no_more_than_plain_jax(operator, axis_type):
+def test_sharded_jit(operator, axis_type):
     x, w = operator.arguments()
     expected = jax.jit(step(operator.plain))(x, w)
     mesh = jax.make_mesh((4,), ("d",), (axis_type,))
     x, w = jax.device_put((x, w), (NamedSharding(mesh, P("d")), NamedSharding(mesh, P())))
     assert_close(operator.ours(x, w), operator.plain(*operator.arguments()), 1e-9)
     with jax.set_mesh(mesh):
-        compiled = jax.jit(step(operator.ours)).lower(x, w).compile()
-        assert_close(compiled(x, w), expected, 1e-9)
-    automatic = NamedSharding(jax.make_mesh((4,), ("d",), (AxisType.Auto,)), P("d"))
-    plain = jax.jit(step(operator.plain)).lower(jax.device_put(x, automatic), operator.arguments()[1]).compile()
-    assert compiled.as_text().count("all-gather(") <= plain.as_text().count("all-gather(")
+        assert_close(jax.jit(step(operator.ours))(x, w), expected, 1e-9)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_sharded_batch_is_never_gathered(axis_type):
+    def network(x, w):
+        y = ops.batch_norm(ops.conv(x, w, stride=2), training=True)[0]
+        return ops.binary_cross_entropy_with_logits(ops.conv_transpose(y, w, stride=2), 1)
+
+    mesh = jax.make_mesh((4,), ("d",), (axis_type,))
+    x, w = normal(0, (8, 4, 9, 9), (6, 4, 3, 3))
+    with jax.set_mesh(mesh):
+        program = jax.jit(step(network)).lower(jax.device_put(x, P("d")), w).compile().as_text()
+    assert "all-reduce" in program and "all-gather" not in program
 
 
 def test_export_with_a_symbolic_batch(operator):
