@@ -93,5 +93,7 @@ def _connect(settings: Settings) -> None:
     except (ValueError, RuntimeError) as error:
         raise RunError(f"could not join the other processes: {error}") from error
     if jax.default_backend() == "cpu":
-        # On JAX 0.12, a step from the cache deadlocks in a collective with another process's fresh one.
+        # On JAX 0.12, a collective deadlocks unless all processes compiled the very same text. A program
+        # from the cache differs, and so does one traced from another script or install folder.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
         jax.config.update("jax_enable_compilation_cache", False)
