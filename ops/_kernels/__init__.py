@@ -6,11 +6,22 @@ from types import ModuleType
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from handgrad.ops._checks import wide_dtype
 from handgrad.ops._geometry import Map, Problem
-from handgrad.ops._kernels import abreast, blocks, depthwise, lines, patches, phases, pointwise, rows, stock
+from handgrad.ops._kernels import (
+    abreast,
+    blocks,
+    depthwise,
+    lines,
+    patches,
+    phases,
+    pointwise,
+    rows,
+    stock,
+    winograd,
+)
 
 # JAX 0.10's 2-D convolution runs a narrow layer on one thread, and is slow without padding.
 OLD_CONVOLUTION = jax.__version_info__ < (0, 11)
@@ -42,7 +53,7 @@ def choose(problem: Problem, batch: int, inputs: int, outputs: int) -> ModuleTyp
     At stride 1 a convolution can be run backwards. That turns an input gradient into a forward pass, and
     lets a weight gradient copy the narrower of x and dy.
     """
-    which, geometry, _ = problem
+    which, geometry, precision = problem
     if pointwise.applies(geometry):
         return pointwise
     weight_outweighs = batch * math.prod(geometry.output_size) <= 2 * outputs and inputs >= 64
@@ -54,6 +65,8 @@ def choose(problem: Problem, batch: int, inputs: int, outputs: int) -> ModuleTyp
         return None
     if geometry.groups > 1:
         return depthwise if inputs == outputs == 1 else blocks
+    if set(precision) == {lax.Precision.DEFAULT} and winograd.pays_off(geometry, batch, min(inputs, outputs)):
+        return winograd
     if which is Map.WEIGHT_GRAD:
         too_wide = inputs > 128 or (inputs > 64 and geometry.output_size[-1] > 128)
         return patches if too_wide or geometry.dilation[-1] > 1 else lines

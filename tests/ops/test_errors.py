@@ -1,0 +1,156 @@
+"""Every refusal, with the words that its message must hold."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from handgrad import ops
+
+
+def ones(*shape, dtype="float32"):
+    return np.ones(shape, dtype)
+
+
+STATS = ops.BatchNormStats(ones(4), ones(4))
+# Right calls, which each row below spoils.
+conv = functools.partial(ops.conv, x=ones(2, 4, 8, 8), weight=ones(6, 4, 3, 3))
+transpose = functools.partial(ops.conv_transpose, x=ones(2, 4, 8, 8), weight=ones(4, 6, 3, 3))
+weight_grad = functools.partial(ops.conv_weight_grad, x=ones(2, 4, 8, 8), dy=ones(2, 6, 6, 6), kernel_size=3)
+norm = functools.partial(ops.batch_norm, x=ones(2, 4, 8), training=True)
+sync = functools.partial(ops.sync_batch_norm, x=ones(2, 4, 8), training=True, axis_name="d")
+fold = functools.partial(
+    ops.fold_batch_norm, weight=ones(4, 6, 3), bias=None, scale=None, shift=None, stats=STATS
+)
+loss = functools.partial(ops.binary_cross_entropy_with_logits, logits=ones(4, 3), target=ones(4, 3))
+
+
+def mapped_sync(**options):
+    return jax.vmap(lambda x: sync(x=x, **options), axis_name="d")(ones(4, 2, 4))
+
+
+def traced(function, **options):
+    return jax.jit(function)(**options)
+
+
+REFUSALS = [
+    (conv, {"x": None}, TypeError, "x must be a numeric array, got None"),
+    (conv, {"weight": "kernel"}, TypeError, "weight must be a numeric array, got str"),
+    (conv, {"weight": ones(6, 4)}, ValueError, "weight must have … 1, 2 or 3 spatial axes, got shape (6, 4)"),
+    (conv, {"weight": ones(6, 4, 0, 3)}, ValueError, "at least one tap"),
+    (conv, {"x": ones(8, 8)}, ValueError, "x must have 4 axes (3 without a batch) … got shape (8, 8)"),
+    (conv, {"x": ones(2, 4, 0, 8)}, ValueError, "at least one cell"),
+    (
+        conv,
+        {"x": ones(2, 8, 8, 4)},
+        ValueError,
+        "has 8 channels … expects 4; x looks channels-last: pass layout=",
+    ),
+    (conv, {"layout": "NHWC"}, ValueError, "x looks channels-first"),
+    (conv, {"weight": ones(3, 3, 4, 6)}, ValueError, "pass kernel_layout='HWIO'"),
+    (conv, {"weight": ones(4, 1, 3, 3)}, ValueError, "needs groups=4"),
+    (
+        conv,
+        {"weight": ones(6, 1, 3, 3), "groups": 4},
+        ValueError,
+        "groups=4 must divide the 6 output channels",
+    ),
+    (conv, {"groups": 0}, ValueError, "groups must be at least 1, got 0"),
+    (conv, {"bias": ones(4)}, ValueError, "bias must have shape (6,) … got shape (4,)"),
+    (conv, {"bias": ones(6, 1, 1)}, ValueError, ".ravel()"),
+    (conv, {"stride": 1.5}, TypeError, "stride must be an int, got 1.5"),
+    (conv, {"stride": True}, TypeError, "stride must be an int, got True"),
+    (conv, {"stride": (1, 1, 1)}, ValueError, "stride must be … (2 here), got (1, 1, 1)"),
+    (conv, {"dilation": 4}, ValueError, "spans (9, 9) cells … only (8, 8) with padding"),
+    (conv, {"padding": -1}, ValueError, "padding must be non-negative, got -1"),
+    (conv, {"padding": "full"}, ValueError, "padding must be one of 'valid' … got 'full'"),
+    (conv, {"padding": [1, 2, 3, 4]}, ValueError, "Paddle … [(1, 2), (3, 4)] … ONNX's [(1, 3), (2, 4)]"),
+    (conv, {"padding": [(1, 2, 3), 1]}, ValueError, "padding must be a name, an int, or"),
+    (conv, {"padding_mode": "edge"}, ValueError, "padding_mode must be one of … 'replicate'"),
+    (conv, {"layout": "NHCW"}, ValueError, "layout must be … got 'NHCW'"),
+    (conv, {"layout": None}, TypeError, "layout must be … got None"),
+    (conv, {"layout": "NCL"}, ValueError, "layout 'NCL' names 3 axes, but x has shape (2, 4, 8, 8)"),
+    (conv, {"layout": "CDHW"}, ValueError, "layout 'CDHW' has 3 spatial axes, but the weight … has 2"),
+    (conv, {"kernel_layout": "WIO"}, ValueError, "kernel_layout must … 'HWIO' … got 'WIO'"),
+    (conv, {"dtype": "int32"}, TypeError, "dtype must be a floating-point or complex type, got int32"),
+    (conv, {"dtype": "fp16"}, TypeError, "dtype must be … got 'fp16'"),
+    (conv, {"dtype": "float64"}, ValueError, "jax_enable_x64"),
+    (conv, {"dtype": "float32", "bias": ones(6, dtype="complex64")}, TypeError, "drop the imaginary part"),
+    (conv, {"x": ones(4, 3, dtype="int32"), "weight": ones(1, 4, 1, dtype="int8")}, TypeError, "pass dtype="),
+    (conv, {"precision": "exact"}, ValueError, "precision must be … got 'exact'"),
+    (
+        functools.partial(traced, conv),
+        {"stride": 2},
+        TypeError,
+        "stride must be known while tracing … static",
+    ),
+    (transpose, {"weight": ones(6, 4, 3, 3)}, ValueError, "pass kernel_layout='OIHW'"),
+    (transpose, {"groups": 3}, ValueError, "groups=3 must divide the 4 input channels"),
+    (transpose, {"output_padding": 2, "stride": 2}, ValueError, "output_padding must be smaller than stride"),
+    (transpose, {"output_padding": 1, "output_size": 18, "stride": 2}, ValueError, "not both"),
+    (transpose, {"output_size": 19, "stride": 2}, ValueError, "between (17, 17) and (18, 18) … got (19, 19)"),
+    (transpose, {"output_padding": 1, "stride": 2, "padding": "same"}, ValueError, "pass output_size"),
+    (transpose, {"padding": "causal", "stride": 2}, ValueError, "(0, k - stride) … [(0, 1), (0, 1)]"),
+    (transpose, {"padding": 5}, ValueError, "crops the output to size (0, 0)"),
+    (
+        weight_grad,
+        {"kernel_size": 2},
+        ValueError,
+        "dy must have … spatial size (7, 7) … got shape (2, 6, 6, 6)",
+    ),
+    (weight_grad, {"dy": ones(3, 6, 6, 6)}, ValueError, "with batch (2,)"),
+    (weight_grad, {"groups": 4}, ValueError, "groups=4 must divide the 6 channels of dy"),
+    (weight_grad, {"kernel_size": (3,) * 4}, ValueError, "must give 1, 2 or 3 spatial axes"),
+    (norm, {"x": ones(4)}, ValueError, "a batch axis and a channel axis, got shape (4,)"),
+    (norm, {"x": ones(2, 4, dtype="uint8")}, TypeError, "x must be floating-point, got uint8"),
+    (norm, {"x": ones(2, 4, dtype="complex64")}, TypeError, "x must be real"),
+    (norm, {"scale": ones(8)}, ValueError, "scale must have shape (4,) … x looks channels-last"),
+    (norm, {"stats": (ones(4), ones(3))}, ValueError, "stats.var must have shape (4,)"),
+    (norm, {"stats": ones(4)}, TypeError, "stats must be a BatchNormStats"),
+    (
+        norm,
+        {"stats": (ones(4, dtype=jnp.bfloat16),) * 2},
+        TypeError,
+        "got bfloat16: 16-bit running statistics",
+    ),
+    (norm, {"training": False}, ValueError, "training=False needs stats"),
+    (norm, {"training": "False"}, TypeError, "training must be True or False"),
+    (norm, {"decay": 1.5}, ValueError, "decay must lie between 0 and 1, got 1.5"),
+    (norm, {"eps": -1}, ValueError, "eps must lie between 0"),
+    (norm, {"eps": ones(4)}, ValueError, "eps must be a scalar"),
+    (
+        norm,
+        {"mask": ones(8)},
+        ValueError,
+        "mask must have shape (2,) or (2, 8) or (2, 4, 8) … got shape (8,)",
+    ),
+    (norm, {"mask": ones(2) / 2}, ValueError, "mask must hold booleans"),
+    (sync, {}, ValueError, "axis_name 'd' is not an axis of an enclosing"),
+    (
+        sync,
+        {"axis_name": None, "axis_index_groups": [[0]]},
+        ValueError,
+        "axis_index_groups needs an axis_name",
+    ),
+    (mapped_sync, {"axis_index_groups": [[0, 1], [1, 2]]}, ValueError, "each index from 0 to 3 once"),
+    (mapped_sync, {"axis_index_groups": [0, 1, 2, 3]}, ValueError, "axis_index_groups must be lists"),
+    (fold, {"transposed": True}, ValueError, "stats.mean must have shape (6,) … check transposed=True"),
+    (fold, {"groups": 3}, ValueError, "groups=3 must divide the 4 channels"),
+    (loss, {"target": ones(3)}, ValueError, "target must … (4, 3), got shape (3,)"),
+    (loss, {"weight": ones(4)}, ValueError, "weight must broadcast … (4, 3), got shape (4,)"),
+    (loss, {"pos_weight": ones(2, 4, 3)}, ValueError, "pos_weight must broadcast"),
+    (loss, {"mask": ones(3)}, ValueError, "mask must have shape (4,) or (4, 3)"),
+    (loss, {"reduction": "average"}, ValueError, "reduction must be one of 'mean', 'sum', 'none'"),
+    (ops.accelerate, {"fn": 3}, TypeError, "fn must be callable, got int"),
+]
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "error", "words"), REFUSALS, ids=[row[3] for row in REFUSALS]
+)
+def test_refusal(function, arguments, error, words):
+    with pytest.raises(error, match=".*".join(map(re.escape, words.split(" … ")))):
+        function(**arguments)

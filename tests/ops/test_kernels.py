@@ -1,0 +1,138 @@
+"""Each CPU method against the reference, with tiles so small that every loop runs and overlaps its last step."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import reference
+from benchmarks.layers import listed_layers, random_layers
+from handgrad import ops
+from handgrad.ops import _kernels
+from handgrad.ops._geometry import Map
+from handgrad.ops._kernels import (
+    abreast,
+    blocks,
+    depthwise,
+    lines,
+    patches,
+    phases,
+    pointwise,
+    rows,
+    winograd,
+)
+from support import assert_close, lowered, normal, random_conv, value_and_grads
+
+F, X, W = Map
+# A method, the maps that it computes, and what a layer needs for it.
+METHODS = [
+    (pointwise, [F, X, W], {"groups": 1, "kernel": 1, "stride": 1, "padding": 0}),
+    (patches, [F, X, W], {"groups": 1}),
+    (abreast, [F], {"groups": 1}),
+    (lines, [W], {"groups": 1}),
+    (phases, [X], {"groups": 1, "dilation": 1}),
+    (winograd, [F, W], {"groups": 1, "rank": 2, "kernel": 3, "stride": 1}),
+    (depthwise, [F, X, W], {"groups": 3, "channels": (1, 1)}),
+    (blocks, [F, X, W], {"groups": 5}),
+]
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    constants = [
+        (rows, "TILE_ELEMENTS", 60),
+        (patches, "MIN_TILE_ROWS", 4),
+        (abreast, "MIN_WIDTH", 12),
+        (lines, "DY_ELEMENTS", 40),
+        (lines, "MIN_OUTPUTS", 5),
+        (winograd, "TILE_BLOCKS", 2),
+        (depthwise, "FUSED_TAPS", 2),
+        (depthwise, "PARTIAL_SUMS", 60),
+        (blocks, "NARROW_SIDE", 6),
+    ]
+    for constant in constants:
+        monkeypatch.setattr(*constant)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def name_of(method):
+    return method.__name__.rpartition(".")[2]
+
+
+@pytest.mark.usefixtures("x64", "small_tiles")
+@pytest.mark.parametrize(("method", "maps", "needs"), METHODS, ids=[name_of(row[0]) for row in METHODS])
+def test_a_method_matches_the_reference(method, maps, needs, monkeypatch):
+    choose, used = _kernels.choose, set()
+
+    def force(problem, *sizes):
+        if problem.map not in maps or problem.geometry.groups != needs["groups"]:
+            return choose(problem, *sizes)
+        used.add(problem.map)
+        return method
+
+    monkeypatch.setattr(_kernels, "choose", force)
+    for seed in range(100, 108):
+        case = random_conv(seed, **needs)
+        y = reference.conv(case.x, case.w, **case.options)
+        (dy,) = normal(seed + 1, y.shape)
+        found = value_and_grads(functools.partial(ops.conv, **case.options), (case.x, case.w), dy)
+        assert_close(found, (y, reference.conv_grads(case.x, case.w, dy, **case.options)))
+    assert used == set(maps)
+
+
+def test_real_layers_reach_every_method(monkeypatch):
+    choose, used = _kernels.choose, set()
+    monkeypatch.setattr(_kernels, "choose", lambda *problem: used.add(method := choose(*problem)) or method)
+    jax.clear_caches()
+    for layer in listed_layers() + random_layers(0)[:3]:
+        operator = functools.partial(ops.conv_transpose if layer.transposed else ops.conv, **layer.options)
+        shapes = (layer.batch, layer.in_channels, *layer.size), layer.weight_shape
+        gradients = jax.value_and_grad(lambda x, w, operator=operator: operator(x, w).sum(), (0, 1))
+        lowered(gradients, *(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes))
+    assert used >= {method for method, _, _ in METHODS}
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-4), ("highest", 1e-5)])
+@pytest.mark.parametrize("mean", [0, 3])
+def test_float32_accuracy_of_a_wide_layer(precision, tolerance, mean):
+    x, w, dy = normal(0, (16, 256, 12, 12), (256, 256, 3, 3), (16, 256, 12, 12), dtype="float32")
+    x, options = x + mean, {"stride": [1, 1], "padding": [(1, 1)] * 2, "dilation": [1, 1], "groups": 1}
+    exact = [array.astype(float) for array in (x, w, dy)]
+    expected = reference.conv(*exact[:2], **options), reference.conv_grads(*exact, **options)
+    found = value_and_grads(functools.partial(ops.conv, precision=precision, **options), (x, w), dy)
+    assert_close(found, expected, tolerance)
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+@pytest.mark.parametrize("operator", [ops.conv, ops.conv_transpose])
+def test_nan_stays_in_its_example_and_its_group(operator, channels):
+    x, w = normal(0, (2, 4 * channels, 6, 6), (4 * channels, channels, 3, 3), dtype="float32")
+    function = functools.partial(operator, groups=4, stride=2, padding=1)
+    clean = np.array(function(x, w))
+    x[0, :channels] = np.nan
+    clean[0, :channels] = np.nan
+    np.testing.assert_allclose(function(x, w), clean, atol=1e-5)
+
+
+@pytest.mark.parametrize("groups", [1, 64])
+def test_a_program_grows_with_neither_the_batch_nor_the_taps(groups):
+    def length(batch, taps):
+        gradients = jax.value_and_grad(
+            lambda x, w: ops.conv(x, w, groups=groups, padding="same").sum(), (0, 1)
+        )
+        shapes = (batch, 64, 32, 32), (64, 64 // groups, taps, taps)
+        return lowered(gradients, *(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes)).count("\n")
+
+    assert max(length(640, 7), length(64, 21)) < 1.25 * length(64, 7)
+
+
+def test_pmap_and_higher_orders_stay_on_the_tuned_kernels():
+    def penalty(x, w):
+        return (jax.grad(lambda x: jnp.sin(ops.conv(x, w, groups=4)).sum())(x) ** 2).sum()
+
+    program = jax.pmap(jax.grad(penalty, 1)).lower(*normal(0, (4, 2, 4, 5, 5), (4, 4, 1, 3, 3))).as_text()
+    assert "gather" in program and "stablehlo.convolution" not in program
