@@ -86,7 +86,7 @@ def per_example(layers: Sequence[Layer]) -> None:
     columns = ["handgrad ms", "PyTorch ms", "lax ms", "handgrad / PyTorch", "handgrad / lax"]
     table = Table("Per-example weight gradients: vmap(grad)", columns)
     for layer in layers:
-        x, w, dy = arrays = _arrays(layer)
+        arrays = _arrays(layer)
 
         def compiled(operator: Callable[..., Array], arrays: Any = arrays) -> Compiled:
             gradient = jax.grad(lambda x, w, dy: (operator(x[None], w)[0] * dy).sum(), 1)

@@ -76,12 +76,13 @@ def accelerate(fn: Callable[Params, Result]) -> Callable[Params, Result]:
 def _split_arrays(tree: Any) -> tuple[list[Any], Callable[[Any], Any]]:
     """A pytree's arrays, and a function that rebuilds it around other arrays."""
     leaves, structure = jax.tree.flatten(tree)
+    count = len(leaves)
     others = {index: leaf for index, leaf in enumerate(leaves) if not _is_array(leaf)}
 
     def rebuild(arrays: Any) -> Any:
         arrays = iter(arrays)
-        return structure.unflatten(
-            others[i] if i in others else next(arrays) for i in range(structure.num_leaves)
+        return jax.tree.unflatten(
+            structure, (others[i] if i in others else next(arrays) for i in range(count))
         )
 
     return list(filter(_is_array, leaves)), rebuild
@@ -126,7 +127,18 @@ def _rewrite_equation(equation: Any) -> Any:
         return equation.replace(primitive=call.primitive, params=call.params)
     if equation.primitive.name not in _ENTERED:
         return equation
-    params = {name: _rewrite(value) for name, value in equation.params.items()}
+    params: dict[str, Any] = {}
+
+    def rewrite_params() -> None:
+        params.update({name: _rewrite(value) for name, value in equation.params.items()})
+
+    if equation.params.get("check_vma"):  # only inside a shard_map does tracing keep track of varying axes
+        with equation.ctx.manager:
+            jax.eval_shape(
+                jax.shard_map(rewrite_params, mesh=equation.params["mesh"], in_specs=(), out_specs=None)
+            )
+    else:
+        rewrite_params()
     return equation if _same(params.values(), equation.params.values()) else equation.replace(params=params)
 
 

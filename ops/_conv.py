@@ -50,7 +50,8 @@ def conv(
         precision: As in `jax.lax`. By default, `jax.default_matmul_precision`.
 
     Returns:
-        `Cout` channels in `x`'s layout, of size `(size + low + high - dilation*(kernel-1) - 1) // stride + 1`.
+        `Cout` channels in `x`'s layout, of size
+        `(size + low + high - dilation*(kernel-1) - 1) // stride + 1`.
 
     Example:
         >>> x, weight = jnp.ones((8, 3, 32, 32)), jnp.ones((16, 3, 3, 3))
@@ -273,8 +274,8 @@ def _check_cotangent(x: Array, dy: Array, layout: Layout, size: Ints, groups: in
     batch = x.shape[: layout.batched]
     if dy.ndim != x.ndim or dy.shape[: layout.batched] != batch or layout.spatial_size(dy.shape) != size:
         raise ValueError(
-            f"dy must have the shape of conv's output, with batch {batch} and spatial size {size} for x of shape "
-            f"{x.shape}, got shape {dy.shape}: check kernel_size, stride, padding and layout"
+            f"dy must have the shape of conv's output, with batch {batch} and spatial size {size} for x of "
+            f"shape {x.shape}, got shape {dy.shape}: check kernel_size, stride, padding and layout"
         )
     for name, array in (("x", x), ("dy", dy)):
         if (channels := layout.channels(array.shape)) % groups:

@@ -37,9 +37,7 @@ class Window:
     ) -> "Window":
         rank = len(kernel_size)
         if 0 in kernel_size:
-            raise ValueError(
-                f"weight must have at least one tap along each axis, got a kernel of {kernel_size}"
-            )
+            raise ValueError(f"weight must have at least one tap per axis, got a kernel of {kernel_size}")
         return cls(
             kernel_size,
             _checks.per_axis("stride", stride, rank, 1),
@@ -71,8 +69,8 @@ class Window:
         padded = self._padded(size)
         if any(n < span for n, span in zip(padded, self.spans)):
             raise ValueError(
-                f"weight's kernel {self.kernel_size} spans {self.spans} cells at dilation {self.dilation}, but "
-                f"x's spatial size {size} is only {padded} with padding: pad more, or check layout"
+                f"weight's kernel {self.kernel_size} spans {self.spans} cells at dilation {self.dilation}, "
+                f"but x's spatial size {size} is only {padded} with padding: pad more, or check layout"
             )
         return tuple((n - span) // stride + 1 for n, span, stride in zip(padded, self.spans, self.stride))
 
@@ -87,15 +85,15 @@ class Window:
             result = _checks.per_axis("output_size", output_size, len(size), 1)
             if not all(low <= n <= high for low, n, high in zip(smallest, result, largest)):
                 raise ValueError(
-                    f"output_size must lie between {smallest} and {largest} for x's spatial size {size}, stride "
-                    f"{self.stride} and padding {self.padding!r}, got {result}"
+                    f"output_size must lie between {smallest} and {largest} for x's spatial size {size}, "
+                    f"stride {self.stride} and padding {self.padding!r}, got {result}"
                 )
             return result
         if isinstance(self.padding, str):
             if any(extra):
                 raise ValueError(
-                    f"output_padding must be 0 with padding={self.padding!r}, which fixes the size at {largest}, "
-                    f"got {extra}: pass output_size for a smaller one"
+                    f"output_padding must be 0 with padding={self.padding!r}, which fixes the size at "
+                    f"{largest}, got {extra}: pass output_size for a smaller one"
                 )
             return largest
         result = tuple(n + more for n, more in zip(smallest, extra))
@@ -165,7 +163,7 @@ def parse_dtype(dtype: Any, *arrays: Array) -> np.dtype:
 def parse_precision(precision: Any) -> Precisions:
     if precision is None:
         try:
-            return parse_precision(jax.config.jax_default_matmul_precision or "default")
+            return parse_precision(jax.config.values["jax_default_matmul_precision"] or "default")
         except ValueError:  # the setting names a dot algorithm, which convolutions do not have
             return parse_precision("default")
     items = precision if isinstance(precision, (tuple, list)) else (precision, precision)
@@ -188,7 +186,8 @@ def _parse_padding(padding: Any, rank: int) -> Pairs | str:
         if rank > 1:
             raise ValueError(
                 f"padding {flat} is ambiguous, expected one (low, high) pair per axis: Paddle's order means "
-                f"{list(zip(flat[::2], flat[1::2]))}, Caffe2's and ONNX's {list(zip(flat[:rank], flat[rank:]))}"
+                f"{list(zip(flat[::2], flat[1::2]))}, "
+                f"Caffe2's and ONNX's {list(zip(flat[:rank], flat[rank:]))}"
             )
         items = [flat]
     pairs = [list(item) if _checks.is_sequence(item) else [item, item] for item in items]

@@ -70,10 +70,8 @@ def fold_batch_norm(
     old_bias, scale, shift, mean, var = (v.astype(wide) for v in vectors)
     gain = _gain(None, *vary_together(scale, var + eps.astype(wide)))
 
-    if transposed:  # an output channel is a row of the weight, within its group's block of columns
-        factors = jnp.repeat(gain.reshape(groups, per_group).T, whole // groups, axis=1)
-    else:
-        factors = gain
+    # When transposed, an output channel is a row of the weight within its group's block of columns.
+    factors = jnp.repeat(gain.reshape(groups, per_group).T, whole // groups, axis=1) if transposed else gain
     factors = lax.broadcast_to_rank(factors, weight.ndim).transpose(np.argsort(axes))
     bias_dtype = vectors[0].dtype if jnp.issubdtype(vectors[0].dtype, jnp.floating) else weight.dtype
     folded_bias = (old_bias - mean) * gain + shift

@@ -91,7 +91,7 @@ def plan_for(equation: Any) -> Plan | None:
         or jnp.promote_types(lhs.dtype, out.dtype) != out.dtype
     ):
         return None
-    return _match(params, *sizes, dtype=out.dtype)
+    return _match(params, sizes, out.dtype)
 
 
 # lax's output cell j reads lhs cell i through rhs cell k when
@@ -100,7 +100,8 @@ def plan_for(equation: Any) -> Plan | None:
 #
 # Solved for an index whose factor is 1, that is `Geometry`'s relation. Solving for j or k negates the
 # taps, so they count from the other end.
-def _match(params: dict[str, Any], lhs: Ints, rhs: Ints, out: Ints, dtype: np.dtype) -> Plan | None:
+def _match(params: dict[str, Any], sizes: Sequence[Ints], dtype: np.dtype) -> Plan | None:
+    lhs, rhs, out = sizes
     stride, lhs_dilation, rhs_dilation = (
         tuple(map(int, params[name])) for name in ("window_strides", "lhs_dilation", "rhs_dilation")
     )

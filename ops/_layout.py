@@ -79,7 +79,7 @@ def kernel_axes(kernel_layout: Any, rank: int, transposed: bool) -> Ints:
     name = name.replace("L", "W") if rank == 1 else name
     if sorted(name) != sorted(canonical):
         raise (ValueError if isinstance(kernel_layout, str) else TypeError)(
-            f"kernel_layout must order the letters of a {rank}-D kernel, as 'OI{spatial}' or '{spatial}IO' do, "
-            f"got {kernel_layout!r}"
+            f"kernel_layout must order the letters of a {rank}-D kernel, as 'OI{spatial}' or '{spatial}IO' "
+            f"do, got {kernel_layout!r}"
         )
     return tuple(name.index(letter) for letter in canonical)

@@ -1,6 +1,6 @@
 """A dense 1x1 convolution that neither strides nor pads is one matrix product."""
 
-from jax import Array, lax
+from jax import Array
 
 from handgrad.ops._geometry import Geometry
 

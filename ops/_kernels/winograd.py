@@ -27,7 +27,7 @@ MIN_CHANNELS = 96
 
 
 def pays_off(geometry: Geometry, batch: int, channels: int) -> bool:
-    """Whether the products outweigh the transforms, for a layer with this many channels on its narrower side."""
+    """Whether the products outweigh the transforms, with this many channels on the narrower side."""
     if geometry.kernel_size != (3, 3) or geometry.is_strided or channels < MIN_CHANNELS:
         return False
     blocks = _blocks_per_image(geometry)

@@ -1,4 +1,4 @@
-"""Each CPU method against the reference, with tiles so small that every loop runs and overlaps its last step."""
+"""Each CPU method against the reference, with tiles so small that every loop takes several steps."""
 
 import functools
 

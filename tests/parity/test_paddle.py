@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 import pytest
+from rivals import assert_parity
 
 from handgrad import ops
-from rivals import assert_parity
 from support import assert_close, normal
 
 paddle = pytest.importorskip("paddle")
