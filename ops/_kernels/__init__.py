@@ -75,7 +75,7 @@ def choose(problem: Problem, batch: int, inputs: int, outputs: int) -> ModuleTyp
         return phases if overlaps and inputs <= 8 else patches
     if OLD_CONVOLUTION and geometry.is_strided and 1 < inputs < 4 and outputs <= 32:
         return patches
-    one_thread = batch > 1 and geometry.output_size[-1] < 100 and 16 < outputs < 128 and inputs >= 16
+    one_thread = batch > 1 and geometry.output_size[-1] < 100 and outputs <= 128 and inputs + outputs > 32 and inputs >= 16
     unpadded = max(geometry.low[-1], geometry.high[-1]) <= 0 and geometry.spans[-1] > geometry.stride[-1]
     return abreast if geometry.rank == 3 or (OLD_CONVOLUTION and (one_thread or unpadded)) else stock
 

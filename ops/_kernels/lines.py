@@ -13,7 +13,7 @@ from handgrad.ops._geometry import Geometry
 from handgrad.ops._kernels import rows
 
 # A tile of dy is read many times, so it should stay in a core's own cache.
-DY_ELEMENTS = 1 << 17
+DY_ELEMENTS = 1 << 16
 # XLA's quick convolution wants about this many output channels.
 MIN_OUTPUTS = 24
 

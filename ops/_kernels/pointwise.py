@@ -3,6 +3,7 @@
 from jax import Array
 
 from handgrad.ops._geometry import Geometry
+from handgrad.ops._kernels.rows import table
 
 
 def applies(geometry: Geometry) -> bool:
@@ -11,16 +12,14 @@ def applies(geometry: Geometry) -> bool:
 
 
 def forward(x: Array, w: Array, geometry: Geometry) -> Array:
-    return (_matrix(x) @ _matrix(w)).reshape(*x.shape[:-1], -1)
+    return (table(x) @ table(w)).reshape(*x.shape[:-1], -1)
 
 
 def input_grad(dy: Array, w: Array, geometry: Geometry) -> Array:
-    return (_matrix(dy) @ _matrix(w).T).reshape(*dy.shape[:-1], -1)
+    return (table(dy) @ table(w).T).reshape(*dy.shape[:-1], -1)
 
 
 def weight_grad(x: Array, dy: Array, geometry: Geometry) -> Array:
-    return (_matrix(x).T @ _matrix(dy)).reshape(*geometry.kernel_size, x.shape[-1], dy.shape[-1])
-
-
-def _matrix(array: Array) -> Array:
-    return array.reshape(-1, array.shape[-1])
+    x, dy = table(x), table(dy)
+    dw = x.T @ dy if x.size <= dy.size else (dy.T @ x).T  # transposing the narrower side is twice as quick
+    return dw.reshape(*geometry.kernel_size, *dw.shape)

@@ -28,9 +28,8 @@ compare = functools.partial(
 def test_conv_and_depthwise_conv(theirs, ours, groups):
     shared = {"stride": 2, "groups": groups}
     arrays = normal(0, (2, 4, 8, 7), (8, 4 // groups, 3, 2), 8)
-    compare(
-        functools.partial(ops.conv, **ours, **shared), functools.partial(F.conv2d, **theirs, **shared), arrays
-    )
+    functions = functools.partial(ops.conv, **ours, **shared), functools.partial(F.conv2d, **theirs, **shared)
+    compare(*functions, arrays, order=1 if groups == 4 else 2)  # Paddle has no depthwise double gradient
 
 
 @pytest.mark.parametrize(
@@ -45,8 +44,7 @@ def test_transposed_conv(theirs, ours, groups):
         functools.partial(F.conv2d_transpose, **theirs, **shared),
     )
     compare(
-        *functions, normal(0, (2, 4, 4, 5), (4, 3, 3, 3)), order=1
-    )  # its double gradient has no CPU kernel
+        *functions, normal(0, (2, 4, 4, 5), (4, 3, 3, 3)))
 
 
 @pytest.mark.parametrize("use_global_stats", [False, True])
@@ -68,4 +66,4 @@ def test_cross_entropy(name):
     theirs = functools.partial(
         getattr(F, name), label=paddle.to_tensor(target), weight=paddle.to_tensor(weight)
     )
-    compare(functools.partial(getattr(ops, name), target=target, weight=weight), theirs, [x], order=1)
+    compare(functools.partial(getattr(ops, name), target=target, weight=weight), theirs, [x])
