@@ -14,7 +14,6 @@ from handgrad.ops._kernels import (
     abreast,
     blocks,
     depthwise,
-    lines,
     patches,
     phases,
     pointwise,
@@ -67,17 +66,18 @@ def choose(problem: Problem, batch: int, inputs: int, outputs: int) -> ModuleTyp
         return depthwise if inputs == outputs == 1 else blocks
     if set(precision) == {lax.Precision.DEFAULT} and winograd.pays_off(geometry, batch, min(inputs, outputs)):
         return winograd
-    if which is Map.WEIGHT_GRAD:
-        too_wide = inputs > 128 or (inputs > 64 and geometry.output_size[-1] > 128)
-        return patches if too_wide or geometry.dilation[-1] > 1 else lines
     if which is Map.INPUT_GRAD:
         overlaps = geometry.taps > math.prod(geometry.stride) and max(geometry.dilation) == 1
         return phases if overlaps and inputs <= 8 else patches
-    if OLD_CONVOLUTION and geometry.is_strided and 1 < inputs < 4 and outputs <= 32:
+    if which is Map.WEIGHT_GRAD:
         return patches
-    one_thread = batch > 1 and geometry.output_size[-1] < 100 and outputs <= 128 and inputs + outputs > 32 and inputs >= 16
+    if geometry.rank == 2 and not OLD_CONVOLUTION:
+        return stock
+    if geometry.is_strided and (inputs >= 16 or (inputs > 1 and outputs <= 32)):
+        return patches
+    one_thread = batch > 1 and geometry.output_size[-1] < 100 and outputs <= 128 and inputs > 16
     unpadded = max(geometry.low[-1], geometry.high[-1]) <= 0 and geometry.spans[-1] > geometry.stride[-1]
-    return abreast if geometry.rank == 3 or (OLD_CONVOLUTION and (one_thread or unpadded)) else stock
+    return abreast if geometry.rank == 3 or one_thread or unpadded else stock
 
 
 def _solve(problem: Problem, lhs: Array, rhs: Array) -> Array:

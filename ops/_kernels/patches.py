@@ -6,7 +6,7 @@ gradient multiplies no inserted zero.
 """
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from handgrad.ops._geometry import Geometry
 from handgrad.ops._kernels import rows
@@ -19,7 +19,7 @@ def forward(x: Array, w: Array, geometry: Geometry) -> Array:
     shape = (len(x), *geometry.output_size, w.shape[-1])
 
     def step(start: Array, numbers: Array, _: Array, y: Array) -> Array:
-        patches = rows.take(rows.table(x), rows.window_rows(numbers, geometry))
+        patches = rows.take_unfused(rows.table(x), rows.window_rows(numbers, geometry))
         return rows.put(y, start, patches.reshape(len(numbers), -1) @ rows.table(w))
 
     y = rows.table(jnp.zeros(shape, x.dtype))
@@ -44,9 +44,12 @@ def weight_grad(x: Array, dy: Array, geometry: Geometry) -> Array:
     transposed = len(dy) > 2 * dy.shape[1]
 
     def step(start: Array, numbers: Array, fresh: Array, dw: Array) -> Array:
-        patches = rows.take(x, _fresh_rows(numbers, fresh, geometry)).reshape(len(numbers), -1)
+        patches = rows.take_unfused(x, _fresh_rows(numbers, fresh, geometry)).reshape(len(numbers), -1)
         tile = rows.get(dy, start, len(numbers))
-        return dw + (tile.T @ patches if transposed else patches.T @ tile)
+        if not transposed:
+            return dw + patches.T @ tile
+        # A wide product repays a real transpose, which gets it XLA's quicker kernel.
+        return dw + (lax.optimization_barrier(tile.T) if dy.shape[1] >= 128 else tile.T) @ patches
 
     dw = jnp.zeros(shape[::-1] if transposed else shape, x.dtype)
     dw = rows.for_each_tile(len(dy), _tile_rows(*shape), step, dw)

@@ -1,6 +1,6 @@
 """A dense 1x1 convolution that neither strides nor pads is one matrix product."""
 
-from jax import Array
+from jax import Array, lax
 
 from handgrad.ops._geometry import Geometry
 from handgrad.ops._kernels.rows import table
@@ -21,5 +21,6 @@ def input_grad(dy: Array, w: Array, geometry: Geometry) -> Array:
 
 def weight_grad(x: Array, dy: Array, geometry: Geometry) -> Array:
     x, dy = table(x), table(dy)
-    dw = x.T @ dy if x.size <= dy.size else (dy.T @ x).T  # transposing the narrower side is twice as quick
+    # Transposing the narrower side is twice as quick. The barrier stops XLA from swapping them back.
+    dw = x.T @ dy if x.size <= dy.size else lax.optimization_barrier(dy.T @ x).T
     return dw.reshape(*geometry.kernel_size, *dw.shape)

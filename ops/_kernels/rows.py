@@ -70,8 +70,13 @@ def take(table: Array, rows: Array) -> Array:
 
 def add_at(table: Array, rows: Array, values: Array) -> Array:
     """Adds `values` to `table[rows]` in order, and drops those with negative row numbers."""
-    numbers = lax.ScatterDimensionNumbers((1,), (0,), (0,))
-    return lax.scatter_add(table, rows.reshape(-1, 1), values.reshape(rows.size, -1), numbers, mode="drop")
+    numbers = lax.ScatterDimensionNumbers((1, 2), (), (0,))  # XLA's own form; it copies any other into it
+    return lax.scatter_add(table, rows.reshape(-1, 1), values.reshape(rows.size, 1, -1), numbers, mode="drop")
+
+
+def take_unfused(table: Array, rows: Array) -> Array:
+    """`take`, for a result that is reshaped next: fused with that, it would divide at every element."""
+    return unfused(take, table, rows.ravel())
 
 
 def get(array: Array, start: Array, length: int, axis: int = 0) -> Array:

@@ -22,8 +22,9 @@ from handgrad.ops._kernels import rows
 BLOCK = 4
 # The last point is at infinity. These five keep the transforms' entries, and so the rounding, small.
 POINTS = (0, 1, -1, 1 / 2, -2)
-TILE_BLOCKS = 256
-MIN_CHANNELS = 96
+# A tile has at least this many blocks, and as many as channels, so that it outweighs the weights.
+TILE_BLOCKS = 128
+MIN_CHANNELS = 64
 
 
 def pays_off(geometry: Geometry, batch: int, channels: int) -> bool:
@@ -45,7 +46,7 @@ def forward(x: Array, w: Array, geometry: Geometry) -> Array:
         return rows.add_at(y, _square(numbers, fresh, geometry, geometry.output_size, BLOCK, (0, 0)), tile)
 
     y = jnp.zeros((len(x), *geometry.output_size, outputs), x.dtype)
-    return rows.for_each_tile(count, TILE_BLOCKS, step, rows.table(y)).reshape(y.shape)
+    return rows.for_each_tile(count, max(TILE_BLOCKS, inputs), step, rows.table(y)).reshape(y.shape)
 
 
 def weight_grad(x: Array, dy: Array, geometry: Geometry) -> Array:
@@ -56,7 +57,7 @@ def weight_grad(x: Array, dy: Array, geometry: Geometry) -> Array:
         return sums + left.swapaxes(1, 2) @ _evaluate(of_y, dy, numbers, fresh, geometry, (0, 0))
 
     sums = jnp.zeros((len(of_x), x.shape[-1], dy.shape[-1]), x.dtype)
-    sums = rows.for_each_tile(len(x) * _blocks_per_image(geometry), TILE_BLOCKS, step, sums)
+    sums = rows.for_each_tile(len(x) * _blocks_per_image(geometry), max(TILE_BLOCKS, x.shape[-1]), step, sums)
     return (of_w.T @ sums.reshape(len(sums), -1)).reshape(3, 3, *sums.shape[1:])
 
 
@@ -84,7 +85,7 @@ def _evaluate(
 ) -> Array:
     """`(points, blocks, channels)`."""
     square = _square(numbers, fresh, geometry, image.shape[1:3], math.isqrt(transform.shape[1]), low)
-    values = jnp.matmul(transform, rows.take(rows.table(image), square).reshape(len(square), -1))
+    values = jnp.matmul(transform, rows.take_unfused(rows.table(image), square).reshape(len(square), -1))
     return values.reshape(len(transform), len(numbers), -1)
 
 

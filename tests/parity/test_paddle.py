@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 import pytest
-from rivals import assert_parity
 
 from handgrad import ops
+from rivals import assert_parity
 from support import assert_close, normal
 
 paddle = pytest.importorskip("paddle")
@@ -43,8 +43,7 @@ def test_transposed_conv(theirs, ours, groups):
         functools.partial(ops.conv_transpose, **ours, **shared),
         functools.partial(F.conv2d_transpose, **theirs, **shared),
     )
-    compare(
-        *functions, normal(0, (2, 4, 4, 5), (4, 3, 3, 3)))
+    compare(*functions, normal(0, (2, 4, 4, 5), (4, 3, 3, 3)))
 
 
 @pytest.mark.parametrize("use_global_stats", [False, True])

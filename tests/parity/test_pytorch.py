@@ -2,9 +2,9 @@ import functools
 
 import numpy as np
 import pytest
-from rivals import assert_parity
 
 from handgrad import ops
+from rivals import assert_parity
 from support import assert_close, normal
 
 torch = pytest.importorskip("torch")
