@@ -21,7 +21,11 @@ PUBLIC = {
     if not inspect.ismodule(getattr(module, name))
 }
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text("utf-8"))]
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if BLOCK.search(page.read_text("utf-8"))
+]
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -39,5 +43,9 @@ def test_page_examples(page):
 
 
 def test_the_operators_export_their_documented_names_alone():
-    documented = re.findall(r"^\| `(\w+)[(`]", (ROOT / "docs/operators.md").read_text("utf-8").split("\n## ")[0], re.MULTILINE)
-    assert sorted(documented) == sorted(ops.__all__) == [name for name in dir(ops) if not name.startswith("_")]
+    documented = re.findall(
+        r"^\| `(\w+)[(`]", (ROOT / "docs/operators.md").read_text("utf-8").split("\n## ")[0], re.MULTILINE
+    )
+    assert (
+        sorted(documented) == sorted(ops.__all__) == [name for name in dir(ops) if not name.startswith("_")]
+    )

@@ -17,8 +17,8 @@ from handgrad.ops._kernels import (
     patches,
     phases,
     pointwise,
-    rows,
     stock,
+    tiles,
     winograd,
 )
 
@@ -42,7 +42,7 @@ def on_cpu(problem: Problem, lhs: Array, rhs: Array, *, may_loop: bool) -> Array
         jax.numpy_dtype_promotion("standard"),
     ):
         solve = functools.partial(_solve, problem)
-        result = solve(lhs, rhs) if pointwise.applies(problem.geometry) else rows.unfused(solve, lhs, rhs)
+        result = solve(lhs, rhs) if pointwise.applies(problem.geometry) else tiles.unfused(solve, lhs, rhs)
         return result.astype(dtype)
 
 
@@ -55,12 +55,13 @@ def choose(problem: Problem, batch: int, inputs: int, outputs: int) -> ModuleTyp
     which, geometry, precision = problem
     if pointwise.applies(geometry):
         return pointwise
-    weight_outweighs = batch * math.prod(geometry.output_size) <= 2 * outputs and inputs >= 64
-    if geometry.groups == 1 and (geometry.taps == 1 or weight_outweighs):
+    cells = math.prod(geometry.output_size)
+    mostly_weight = batch * cells <= 2 * outputs and inputs >= 64
+    mostly_kernel = not geometry.is_strided and 2 * cells < math.prod(geometry.input_size)
+    if geometry.groups == 1 and (geometry.taps == 1 or mostly_weight or mostly_kernel):
         return patches
-    if not geometry.is_strided and (
-        which is Map.INPUT_GRAD or (which is Map.WEIGHT_GRAD and inputs > outputs)
-    ):
+    better_backwards = which is Map.INPUT_GRAD or (which is Map.WEIGHT_GRAD and inputs > outputs)
+    if better_backwards and not geometry.is_strided:
         return None
     if geometry.groups > 1:
         return depthwise if inputs == outputs == 1 else blocks

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from handgrad.ops._geometry import Geometry
-from handgrad.ops._kernels import rows, stock
+from handgrad.ops._kernels import rows, stock, tiles
 
 # A tile at least this wide keeps the threads busy.
 MIN_WIDTH = 384
@@ -30,15 +30,15 @@ def forward(x: Array, w: Array, geometry: Geometry) -> Array:
         tile = (
             rows.take(planes, rows.window_rows(numbers, depth))
             if depth.rank
-            else rows.get(planes, start, length)
+            else tiles.get(planes, start, length)
         )
         tile = tile.reshape(length, depth.taps, height, width, -1).transpose(2, 0, 3, 1, 4)
         tile = jnp.pad(tile, [(0, 0), (0, 0), (0, pitch * stride - width), (0, 0), (0, 0)])
         sizes = (height, length * pitch * stride), (out_height, length * pitch)
         wide = dataclasses.replace(plane, input_size=sizes[0], output_size=sizes[1])
         tile = stock.forward(tile.reshape(1, *wide.input_size, -1), w, wide)
-        return rows.put(y, start, tile.reshape(out_height, length, -1)[..., : y.shape[-1]].swapaxes(0, 1))
+        return tiles.put(y, start, tile.reshape(out_height, length, -1)[..., : y.shape[-1]].swapaxes(0, 1))
 
-    about = max(rows.TILE_ELEMENTS // (depth.taps * planes.shape[1]), math.ceil(MIN_WIDTH / pitch))
+    about = max(tiles.TILE_ELEMENTS // (depth.taps * planes.shape[1]), math.ceil(MIN_WIDTH / pitch))
     y = jnp.zeros((count, out_height, out_width * w.shape[-1]), x.dtype)
-    return rows.for_each_tile(count, about, step, y).reshape(len(x), *geometry.output_size, -1)
+    return tiles.for_each(count, about, step, y).reshape(len(x), *geometry.output_size, -1)

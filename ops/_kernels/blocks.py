@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from handgrad.ops._geometry import Map, Problem
-from handgrad.ops._kernels import rows, stock
+from handgrad.ops._kernels import stock, tiles
 
 # Groups are merged until a block has about this many channels on its narrower side, or on its wider.
 NARROW_SIDE, WIDE_SIDE = 16, 32
@@ -21,7 +21,7 @@ def solve(problem: Problem, lhs: Array, rhs: Array, dense: Callable[[Problem, Ar
     groups, shape = problem.geometry.groups, problem.result_shape(lhs.shape, rhs.shape)
     *kernel_size, inputs, outputs = shape if problem.map is Map.WEIGHT_GRAD else rhs.shape
     outputs //= groups
-    merged = rows.tile_length(
+    merged = tiles.even_length(
         groups, min(NARROW_SIDE // min(inputs, outputs), WIDE_SIDE // max(inputs, outputs))
     )
     diagonal = np.kron(np.eye(merged, dtype=bool), np.ones((inputs, outputs), bool))
@@ -29,7 +29,7 @@ def solve(problem: Problem, lhs: Array, rhs: Array, dense: Callable[[Problem, Ar
 
     def read(name: str, array: Array, first: Array) -> Array:
         width = array.shape[-1] // groups
-        part = rows.get(array, first * width, merged * width, axis=array.ndim - 1)
+        part = tiles.get(array, first * width, merged * width, axis=array.ndim - 1)
         return jnp.where(diagonal, jnp.tile(part, (merged, 1)), 0) if name == "w" else part
 
     def loop(lhs: Array, rhs: Array) -> Array:
@@ -37,9 +37,9 @@ def solve(problem: Problem, lhs: Array, rhs: Array, dense: Callable[[Problem, Ar
             part = dense(block, *(read(*pair, first) for pair in zip(problem.map.operands, (lhs, rhs))))
             if problem.map is Map.WEIGHT_GRAD:
                 part = jnp.where(diagonal, part, 0).reshape(*kernel_size, merged, inputs, -1).sum(-3)
-            return rows.put(result, first * (shape[-1] // groups), part, axis=len(shape) - 1)
+            return tiles.put(result, first * (shape[-1] // groups), part, axis=len(shape) - 1)
 
-        return rows.for_each_tile(groups, merged, step, jnp.zeros(shape, lhs.dtype))
+        return tiles.for_each(groups, merged, step, jnp.zeros(shape, lhs.dtype))
 
     if merged == 1 or problem.map is Map.WEIGHT_GRAD:
         return loop(lhs, rhs)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from handgrad.ops._geometry import Geometry, Ints
-from handgrad.ops._kernels import rows
+from handgrad.ops._kernels import rows, tiles
 
 # Terms that one fused loop sums. More of them save passes over the result, and cost compile time.
 FUSED_TAPS = 10
@@ -73,7 +73,7 @@ def weight_grad(x: Array, dy: Array, geometry: Geometry) -> Array:
         return sum((product(x, dy, (index * FUSED_CELLS + n) * slots) for n in range(FUSED_CELLS)), sums)
 
     zeros = jnp.zeros((slots * geometry.taps, channels), x.dtype)
-    sums = rows.repeat(math.ceil(cells / (slots * FUSED_CELLS)), add, zeros)
+    sums = tiles.repeat(math.ceil(cells / (slots * FUSED_CELLS)), add, zeros)
     return sums.reshape(slots, -1).sum(0).reshape(*geometry.kernel_size, 1, channels)
 
 
@@ -96,6 +96,6 @@ def _sum_products(source: Array, w: Array, locate: Locate, terms: Ints, size: In
     def add(index: Array, total: Array) -> Array:
         return sum((product(*operands, index * fused + n) for n in range(fused)), total)
 
-    return rows.repeat(passes, add, jnp.zeros((cells, channels), w.dtype)).reshape(
+    return tiles.repeat(passes, add, jnp.zeros((cells, channels), w.dtype)).reshape(
         len(source), *size, channels
     )

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from handgrad.ops._geometry import Geometry
-from handgrad.ops._kernels import rows
+from handgrad.ops._kernels import rows, tiles
 
 # With fewer rows than this, a matrix product spends its time repacking the weights.
 MIN_TILE_ROWS = 512
+MAX_TILE_ELEMENTS = 1 << 23
 
 
 def forward(x: Array, w: Array, geometry: Geometry) -> Array:
@@ -20,10 +21,10 @@ def forward(x: Array, w: Array, geometry: Geometry) -> Array:
 
     def step(start: Array, numbers: Array, _: Array, y: Array) -> Array:
         patches = rows.take_unfused(rows.table(x), rows.window_rows(numbers, geometry))
-        return rows.put(y, start, patches.reshape(len(numbers), -1) @ rows.table(w))
+        return tiles.put(y, start, patches.reshape(len(numbers), -1) @ rows.table(w))
 
     y = rows.table(jnp.zeros(shape, x.dtype))
-    return rows.for_each_tile(len(y), _tile_rows(*rows.table(w).shape), step, y).reshape(shape)
+    return tiles.for_each(len(y), _tile_rows(*rows.table(w).shape), step, y).reshape(shape)
 
 
 def input_grad(dy: Array, w: Array, geometry: Geometry) -> Array:
@@ -31,10 +32,12 @@ def input_grad(dy: Array, w: Array, geometry: Geometry) -> Array:
     dy, w = rows.table(dy), rows.table(w)
 
     def step(start: Array, numbers: Array, fresh: Array, dx: Array) -> Array:
-        return rows.add_at(dx, _fresh_rows(numbers, fresh, geometry), rows.get(dy, start, len(numbers)) @ w.T)
+        return rows.add_at(
+            dx, _fresh_rows(numbers, fresh, geometry), tiles.get(dy, start, len(numbers)) @ w.T
+        )
 
     dx = rows.table(jnp.zeros(shape, dy.dtype))
-    return rows.for_each_tile(len(dy), _tile_rows(*w.shape), step, dx).reshape(shape)
+    return tiles.for_each(len(dy), _tile_rows(*w.shape), step, dx).reshape(shape)
 
 
 def weight_grad(x: Array, dy: Array, geometry: Geometry) -> Array:
@@ -45,19 +48,19 @@ def weight_grad(x: Array, dy: Array, geometry: Geometry) -> Array:
 
     def step(start: Array, numbers: Array, fresh: Array, dw: Array) -> Array:
         patches = rows.take_unfused(x, _fresh_rows(numbers, fresh, geometry)).reshape(len(numbers), -1)
-        tile = rows.get(dy, start, len(numbers))
+        tile = tiles.get(dy, start, len(numbers))
         if not transposed:
             return dw + patches.T @ tile
         # A wide product repays a real transpose, which gets it XLA's quicker kernel.
         return dw + (lax.optimization_barrier(tile.T) if dy.shape[1] >= 128 else tile.T) @ patches
 
     dw = jnp.zeros(shape[::-1] if transposed else shape, x.dtype)
-    dw = rows.for_each_tile(len(dy), _tile_rows(*shape), step, dw)
+    dw = tiles.for_each(len(dy), _tile_rows(*shape), step, dw)
     return (dw.T if transposed else dw).reshape(*geometry.kernel_size, x.shape[1], dy.shape[1])
 
 
 def _tile_rows(*widths: int) -> int:
-    return max(rows.TILE_ELEMENTS // sum(widths), MIN_TILE_ROWS)
+    return min(max(tiles.TILE_ELEMENTS // sum(widths), MIN_TILE_ROWS), MAX_TILE_ELEMENTS // sum(widths))
 
 
 def _fresh_rows(numbers: Array, fresh: Array, geometry: Geometry) -> Array:

@@ -4,19 +4,15 @@ Padding, stride, dilation and rank all become arithmetic on row numbers. No padd
 tile is any run of cells, and a program's size depends on neither the batch nor the tap count.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from handgrad.ops._geometry import Geometry, Ints
-
-# A tile's scratch should stay in the last-level cache, yet outweigh the cost of waking the threads.
-TILE_ELEMENTS = 1 << 19
+from handgrad.ops._kernels import tiles
 
 OUTSIDE = -1
 
@@ -76,53 +72,4 @@ def add_at(table: Array, rows: Array, values: Array) -> Array:
 
 def take_unfused(table: Array, rows: Array) -> Array:
     """`take`, for a result that is reshaped next: fused with that, it would divide at every element."""
-    return unfused(take, table, rows.ravel())
-
-
-def get(array: Array, start: Array, length: int, axis: int = 0) -> Array:
-    return lax.dynamic_slice_in_dim(array, start, length, axis, allow_negative_indices=False)
-
-
-def put(array: Array, start: Array, tile: Array, axis: int = 0) -> Array:
-    return lax.dynamic_update_slice_in_dim(array, tile, start, axis, allow_negative_indices=False)
-
-
-def tile_length(count: int, about: int) -> int:
-    """The length near `about` that splits `count` most evenly."""
-    return math.ceil(count / max(round(count / max(about, 1)), 1))
-
-
-def for_each_tile(cells: int, about: int, step: Callable[[Array, Array, Array, Any], Any], state: Any) -> Any:
-    """Folds `step(start, cell numbers, fresh, state)` over tiles of one length near `about`.
-
-    The last tile moves back so that it fits; `fresh` is false for the cells that it repeats.
-    """
-    length = tile_length(cells, about)
-
-    def body(index: Array, state: Any) -> Any:
-        start = jnp.minimum(index * length, cells - length)
-        numbers = start + lax.iota(np.int32, length)
-        fresh = numbers >= index * length if cells % length else jnp.ones(length, bool)
-        return step(start, numbers, fresh, state)
-
-    return repeat(math.ceil(cells / length), body, state)
-
-
-def repeat(count: int, body: Callable[[Array, Any], Any], state: Any) -> Any:
-    """`lax.fori_loop` with an int32 index, and with no loop around a single step."""
-    if count == 1:
-        return body(jnp.int32(0), state)
-    return lax.fori_loop(0, count, lambda index, state: body(jnp.int32(index), state), state)
-
-
-def unfused(function: Callable[..., Array], *operands: Any) -> Array:
-    """Calls `function` apart from the code around it.
-
-    Otherwise XLA recomputes an operand at every tap that reads it, and holds each loop's buffers from the
-    program's start. Optimization barriers are gone by the time JAX 0.10's compiler fuses, but a branch
-    that it cannot decide is not.
-    """
-    function = jax.jit(function, inline=True)  # traced once, for the shape and for the branch
-    result = function.eval_shape(*operands)
-    always = lax.optimization_barrier(True)
-    return lax.cond(always, function, lambda *_: jnp.zeros(result.shape, result.dtype), *operands)
+    return tiles.unfused(take, table, rows.ravel())

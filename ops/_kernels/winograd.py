@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from handgrad.ops._geometry import Geometry, Ints
-from handgrad.ops._kernels import rows
+from handgrad.ops._kernels import rows, tiles
 
 BLOCK = 4
 # The last point is at infinity. These five keep the transforms' entries, and so the rounding, small.
@@ -46,7 +46,7 @@ def forward(x: Array, w: Array, geometry: Geometry) -> Array:
         return rows.add_at(y, _square(numbers, fresh, geometry, geometry.output_size, BLOCK, (0, 0)), tile)
 
     y = jnp.zeros((len(x), *geometry.output_size, outputs), x.dtype)
-    return rows.for_each_tile(count, max(TILE_BLOCKS, inputs), step, rows.table(y)).reshape(y.shape)
+    return tiles.for_each(count, max(TILE_BLOCKS, inputs), step, rows.table(y)).reshape(y.shape)
 
 
 def weight_grad(x: Array, dy: Array, geometry: Geometry) -> Array:
@@ -57,7 +57,7 @@ def weight_grad(x: Array, dy: Array, geometry: Geometry) -> Array:
         return sums + left.swapaxes(1, 2) @ _evaluate(of_y, dy, numbers, fresh, geometry, (0, 0))
 
     sums = jnp.zeros((len(of_x), x.shape[-1], dy.shape[-1]), x.dtype)
-    sums = rows.for_each_tile(len(x) * _blocks_per_image(geometry), max(TILE_BLOCKS, x.shape[-1]), step, sums)
+    sums = tiles.for_each(len(x) * _blocks_per_image(geometry), max(TILE_BLOCKS, x.shape[-1]), step, sums)
     return (of_w.T @ sums.reshape(len(sums), -1)).reshape(3, 3, *sums.shape[1:])
 
 

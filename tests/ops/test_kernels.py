@@ -19,7 +19,7 @@ from handgrad.ops._kernels import (
     patches,
     phases,
     pointwise,
-    rows,
+    tiles,
     winograd,
 )
 from support import assert_close, lowered, normal, random_conv, value_and_grads
@@ -40,7 +40,7 @@ METHODS = [
 @pytest.fixture
 def small_tiles(monkeypatch):
     constants = [
-        (rows, "TILE_ELEMENTS", 60),
+        (tiles, "TILE_ELEMENTS", 60),
         (patches, "MIN_TILE_ROWS", 4),
         (abreast, "MIN_WIDTH", 12),
         (winograd, "TILE_BLOCKS", 2),
