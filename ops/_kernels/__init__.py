@@ -23,7 +23,7 @@ from handgrad.ops._kernels import (
 )
 
 # JAX 0.10's 2-D convolution runs a narrow layer on one thread, and is slow without padding.
-OLD_CONVOLUTION = jax.__version_info__ < (0, 11)
+OLD_XLA = jax.__version_info__ < (0, 11)
 
 on_accelerator = stock.solve
 
@@ -65,14 +65,18 @@ def choose(problem: Problem, batch: int, inputs: int, outputs: int) -> ModuleTyp
         return None
     if geometry.groups > 1:
         return depthwise if inputs == outputs == 1 else blocks
-    if set(precision) == {lax.Precision.DEFAULT} and winograd.pays_off(geometry, batch, min(inputs, outputs)):
+    # Winograd's method must save most where it competes with XLA's own kernels, and its products share
+    # threads badly in JAX 0.10.
+    worthwhile = 0.7 if which is Map.WEIGHT_GRAD else 0.51 if OLD_XLA else 0.62
+    may_round = set(precision) == {lax.Precision.DEFAULT}
+    if may_round and winograd.relative_cost(geometry, batch, inputs, outputs) < worthwhile:
         return winograd
     if which is Map.INPUT_GRAD:
         overlaps = geometry.taps > math.prod(geometry.stride) and max(geometry.dilation) == 1
         return phases if overlaps and inputs <= 8 else patches
     if which is Map.WEIGHT_GRAD:
         return patches
-    if geometry.rank == 2 and not OLD_CONVOLUTION:
+    if geometry.rank < 3 and not OLD_XLA:
         return stock
     if geometry.is_strided and (inputs >= 16 or (inputs > 1 and outputs <= 32)):
         return patches
@@ -84,13 +88,10 @@ def choose(problem: Problem, batch: int, inputs: int, outputs: int) -> ModuleTyp
 def _solve(problem: Problem, lhs: Array, rhs: Array) -> Array:
     which, geometry, _ = problem
     shape, groups = problem.result_shape(lhs.shape, rhs.shape), geometry.groups
-    if geometry.rank == 1:  # XLA's quick convolution is 2-D
-        lhs, rhs = (
-            jnp.expand_dims(array, int(name != "w")) for name, array in zip(which.operands, (lhs, rhs))
-        )
-        return _solve(problem._replace(geometry=geometry.with_unit_axis()), lhs, rhs).reshape(shape)
     *_, inputs, outputs = shape if which is Map.WEIGHT_GRAD else rhs.shape
     method = choose(problem, len(lhs), inputs, outputs // groups)
+    if geometry.rank == 1 and method in (stock, abreast):  # XLA's quick convolution is 2-D
+        return _solve(problem._replace(geometry=geometry.with_unit_axis()), lhs[:, None], rhs[None])[:, 0]
     if method in (blocks, phases):  # these reduce the problem to a simpler one
         return method.solve(problem, lhs, rhs, _solve)
     if method:

@@ -13,7 +13,6 @@ from handgrad.ops._kernels import rows, tiles
 
 # With fewer rows than this, a matrix product spends its time repacking the weights.
 MIN_TILE_ROWS = 512
-MAX_TILE_ELEMENTS = 1 << 23
 
 
 def forward(x: Array, w: Array, geometry: Geometry) -> Array:
@@ -60,7 +59,7 @@ def weight_grad(x: Array, dy: Array, geometry: Geometry) -> Array:
 
 
 def _tile_rows(*widths: int) -> int:
-    return min(max(tiles.TILE_ELEMENTS // sum(widths), MIN_TILE_ROWS), MAX_TILE_ELEMENTS // sum(widths))
+    return tiles.length_for(sum(widths), MIN_TILE_ROWS)
 
 
 def _fresh_rows(numbers: Array, fresh: Array, geometry: Geometry) -> Array:

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 # A tile's scratch should stay in the last-level cache, yet outweigh the cost of waking the threads.
 TILE_ELEMENTS = 1 << 19
+MAX_TILE_ELEMENTS = 1 << 23
 
 
 def get(array: Array, start: Array, length: int, axis: int = 0) -> Array:
@@ -19,6 +20,11 @@ def get(array: Array, start: Array, length: int, axis: int = 0) -> Array:
 
 def put(array: Array, start: Array, tile: Array, axis: int = 0) -> Array:
     return lax.dynamic_update_slice_in_dim(array, tile, start, axis, allow_negative_indices=False)
+
+
+def length_for(width: int, wanted: int) -> int:
+    """How many rows of `width` fill a tile. It grows to the `wanted` number, within a limit."""
+    return min(max(TILE_ELEMENTS // width, wanted), MAX_TILE_ELEMENTS // width)
 
 
 def even_length(count: int, about: int) -> int:

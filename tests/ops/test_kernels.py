@@ -31,7 +31,7 @@ METHODS = [
     (patches, [F, X, W], {"groups": 1}),
     (abreast, [F], {"groups": 1}),
     (phases, [X], {"groups": 1, "dilation": 1}),
-    (winograd, [F, W], {"groups": 1, "rank": 2, "kernel": 3, "stride": 1}),
+    (winograd, [F, X, W], {"groups": 1}),
     (depthwise, [F, X, W], {"groups": 3, "channels": (1, 1)}),
     (blocks, [F, X, W], {"groups": 5}),
 ]
@@ -43,7 +43,7 @@ def small_tiles(monkeypatch):
         (tiles, "TILE_ELEMENTS", 60),
         (patches, "MIN_TILE_ROWS", 4),
         (abreast, "MIN_WIDTH", 12),
-        (winograd, "TILE_BLOCKS", 2),
+        (winograd, "MIN_TILE_BLOCKS", 2),
         (depthwise, "FUSED_TAPS", 2),
         (depthwise, "PARTIAL_SUMS", 60),
         (blocks, "NARROW_SIDE", 6),
