@@ -92,8 +92,8 @@ def _solve(problem: Problem, lhs: Array, rhs: Array) -> Array:
     method = choose(problem, len(lhs), inputs, outputs // groups)
     if geometry.rank == 1 and method in (stock, abreast):  # XLA's quick convolution is 2-D
         return _solve(problem._replace(geometry=geometry.with_unit_axis()), lhs[:, None], rhs[None])[:, 0]
-    if method in (blocks, phases):  # these reduce the problem to a simpler one
-        return method.solve(problem, lhs, rhs, _solve)
+    if method is blocks:
+        return blocks.solve(problem, lhs, rhs, _solve)
     if method:
         return getattr(method, which.name.lower())(lhs, rhs, geometry)
     mirrored = problem._replace(geometry=geometry.mirrored())
