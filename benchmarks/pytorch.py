@@ -20,7 +20,7 @@ AVAILABLE = torch is not None and (DEVICE == "cpu" or (DEVICE == "cuda" and torc
 
 def tensor(array: Any, channels_last: bool = False, dtype: Any = None) -> Any:
     """A leaf tensor from a channels-first array, stored in either memory format."""
-    result = torch.tensor(np.ascontiguousarray(array), device=DEVICE, dtype=dtype)
+    result = torch.tensor(np.asarray(array).copy(), device=DEVICE, dtype=dtype)
     if channels_last and result.ndim in (4, 5):
         result = result.to(memory_format=torch.channels_last if result.ndim == 4 else torch.channels_last_3d)
     return result.requires_grad_()
