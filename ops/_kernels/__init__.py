@@ -1,6 +1,5 @@
 """Chooses the method that computes a map, from the platform and the geometry alone."""
 
-import functools
 import math
 from types import ModuleType
 
@@ -17,6 +16,7 @@ from handgrad.ops._kernels import (
     patches,
     phases,
     pointwise,
+    rows,
     stock,
     tiles,
     winograd,
@@ -30,24 +30,30 @@ on_accelerator = stock.solve
 
 def on_cpu(problem: Problem, lhs: Array, rhs: Array, *, may_loop: bool) -> Array:
     dtype, wide = lhs.dtype, wide_dtype(lhs)
-    lhs, rhs = lhs.astype(wide), rhs.astype(wide)
     shapes = lhs.shape, rhs.shape, problem.result_shape(lhs.shape, rhs.shape)
     # Row numbers are int32, and a loop needs a known length.
     countable = all(isinstance(size, int) and 0 < size < 2**31 for size in map(math.prod, shapes))
     if not (may_loop and countable and jnp.issubdtype(wide, jnp.floating)):
-        return stock.solve(problem, lhs, rhs).astype(dtype)
+        return stock.solve(problem, lhs.astype(wide), rhs.astype(wide)).astype(dtype)
+
+    def solve(*operands: Array) -> Array:
+        return _solve(problem, *map(jnp.reshape, operands, shapes)).astype(dtype)
+
     with (
         jax.default_matmul_precision(None),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
     ):
-        solve = functools.partial(_solve, problem)
-        result = solve(lhs, rhs) if pointwise.applies(problem.geometry) else tiles.unfused(solve, lhs, rhs)
-        return result.astype(dtype)
+        if pointwise.applies(problem.geometry):
+            return solve(lhs, rhs)
+        # As tables, transposed operands are copied once, not by each map. `blocks` copies as it slices.
+        if problem.geometry.groups == 1 or _channels(problem, lhs, rhs) == (1, 1):
+            lhs, rhs = rows.table(lhs), rows.table(rhs)
+        return tiles.unfused(solve, lhs, rhs)
 
 
 def choose(problem: Problem, batch: int, inputs: int, outputs: int) -> ModuleType | None:
-    """The CPU's method for a 2-D or 3-D layer with these channels per group, or None to mirror it.
+    """The CPU's method for a layer with these channels per group, or None to mirror it.
 
     At stride 1 a convolution can be run backwards. That turns an input gradient into a forward pass, and
     lets a weight gradient copy the narrower of x and dy.
@@ -85,11 +91,18 @@ def choose(problem: Problem, batch: int, inputs: int, outputs: int) -> ModuleTyp
     return abreast if geometry.rank == 3 or one_thread or unpadded else stock
 
 
+def _channels(problem: Problem, lhs: Array, rhs: Array) -> tuple[int, int]:
+    """Input and output channels per group."""
+    is_result = problem.map is Map.WEIGHT_GRAD
+    *_, inputs, outputs = problem.result_shape(lhs.shape, rhs.shape) if is_result else rhs.shape
+    return inputs, outputs // problem.geometry.groups
+
+
 def _solve(problem: Problem, lhs: Array, rhs: Array) -> Array:
     which, geometry, _ = problem
-    shape, groups = problem.result_shape(lhs.shape, rhs.shape), geometry.groups
-    *_, inputs, outputs = shape if which is Map.WEIGHT_GRAD else rhs.shape
-    method = choose(problem, len(lhs), inputs, outputs // groups)
+    method = choose(problem, len(lhs), *_channels(problem, lhs, rhs))
+    if method is not depthwise:  # which is bound by memory, and so widens row by row
+        lhs, rhs = lhs.astype(wide_dtype(lhs)), rhs.astype(wide_dtype(rhs))
     if geometry.rank == 1 and method in (stock, abreast):  # XLA's quick convolution is 2-D
         return _solve(problem._replace(geometry=geometry.with_unit_axis()), lhs[:, None], rhs[None])[:, 0]
     if method is blocks:
@@ -98,5 +111,5 @@ def _solve(problem: Problem, lhs: Array, rhs: Array) -> Array:
         return getattr(method, which.name.lower())(lhs, rhs, geometry)
     mirrored = problem._replace(geometry=geometry.mirrored())
     if which is Map.INPUT_GRAD:
-        return _solve(mirrored._replace(map=Map.FORWARD), lhs, stock.mirror_kernel(rhs, groups))
-    return stock.mirror_kernel(_solve(mirrored, rhs, lhs), groups)
+        return _solve(mirrored._replace(map=Map.FORWARD), lhs, stock.mirror_kernel(rhs, geometry.groups))
+    return stock.mirror_kernel(_solve(mirrored, rhs, lhs), geometry.groups)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from handgrad.ops._checks import wide_dtype
 from handgrad.ops._geometry import Geometry, Ints
 from handgrad.ops._kernels import rows, tiles
 
@@ -67,12 +68,12 @@ def weight_grad(x: Array, dy: Array, geometry: Geometry) -> Array:
         numbers = first + lax.iota(np.int32, slots)
         window = jnp.where((numbers < cells)[:, None], rows.window_rows(numbers, geometry), rows.OUTSIDE)
         # Repeating the row number, not the row, keeps the gather inside the fused loop.
-        return rows.take(x, window.ravel()) * rows.take_clamped(dy, jnp.repeat(numbers, geometry.taps))
+        return _times(rows.take(x, window.ravel()), rows.take_clamped(dy, jnp.repeat(numbers, geometry.taps)))
 
     def add(index: Array, sums: Array) -> Array:
         return sum((product(x, dy, (index * FUSED_CELLS + n) * slots) for n in range(FUSED_CELLS)), sums)
 
-    zeros = jnp.zeros((slots * geometry.taps, channels), x.dtype)
+    zeros = jnp.zeros((slots * geometry.taps, channels), wide_dtype(x))
     sums = tiles.repeat(math.ceil(cells / (slots * FUSED_CELLS)), add, zeros)
     return sums.reshape(slots, -1).sum(0).reshape(*geometry.kernel_size, 1, channels)
 
@@ -88,7 +89,7 @@ def _sum_products(source: Array, w: Array, locate: Locate, terms: Ints, size: In
         row, w_row = locate(image, cell, rows.unravel(number, terms)[1])
         if count % fused:
             row = jnp.where(number < count, row, rows.OUTSIDE)
-        return rows.take(source, row) * rows.take_clamped(w, w_row.reshape(-1))
+        return _times(rows.take(source, row), rows.take_clamped(w, w_row.reshape(-1)))
 
     image, cell = rows.unravel(lax.iota(np.int32, cells), size)
     operands = rows.table(source), rows.table(w), image, cell
@@ -96,6 +97,10 @@ def _sum_products(source: Array, w: Array, locate: Locate, terms: Ints, size: In
     def add(index: Array, total: Array) -> Array:
         return sum((product(*operands, index * fused + n) for n in range(fused)), total)
 
-    return tiles.repeat(passes, add, jnp.zeros((cells, channels), w.dtype)).reshape(
+    return tiles.repeat(passes, add, jnp.zeros((cells, channels), wide_dtype(w))).reshape(
         len(source), *size, channels
     )
+
+
+def _times(a: Array, b: Array) -> Array:
+    return a.astype(wide_dtype(a)) * b.astype(wide_dtype(b))

@@ -27,7 +27,7 @@ POINTS = (0, 1, -1, 1 / 2, -2, 2, -1 / 2)
 # Rounding multiplies across axes, so each of two gets fewer points than one alone.
 MAX_POINTS = {1: 8, 2: 6}
 # The transformed weights are large, so a layer needs this many blocks to repay them, and a tile wants more.
-MIN_BLOCKS, MIN_TILE_BLOCKS = 48, 256
+MIN_BLOCKS, MIN_TILE_BLOCKS = 48, 128
 
 
 class _Axis(NamedTuple):

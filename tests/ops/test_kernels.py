@@ -93,10 +93,15 @@ def test_real_layers_reach_every_method(monkeypatch):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-4), ("highest", 1e-5)])
-@pytest.mark.parametrize("mean", [0, 3])
-def test_float32_accuracy_of_a_wide_layer(precision, tolerance, mean):
-    x, w, dy = normal(0, (16, 256, 12, 12), (256, 256, 3, 3), (16, 256, 12, 12), dtype="float32")
-    x, options = x + mean, {"stride": [1, 1], "padding": [(1, 1)] * 2, "dilation": [1, 1], "groups": 1}
+@pytest.mark.parametrize(
+    ("size", "kernel", "stride", "mean"), [((12, 12), 3, 1, 0), ((16, 16), 4, 2, 3), ((96,), 7, 1, 3)]
+)
+def test_float32_accuracy_of_a_wide_layer(precision, tolerance, size, kernel, stride, mean):
+    rank, output_size = len(size), [n // stride for n in size]
+    shapes = (32, 128, *size), (192, 128, *[kernel] * rank), (32, 192, *output_size)
+    x, w, dy = normal(0, *shapes, dtype="float32")
+    x, padding = x + mean, [((kernel - 1) // 2,) * 2] * rank
+    options = {"stride": [stride] * rank, "padding": padding, "dilation": [1] * rank, "groups": 1}
     exact = [array.astype(float) for array in (x, w, dy)]
     expected = reference.conv(*exact[:2], **options), reference.conv_grads(*exact, **options)
     found = value_and_grads(functools.partial(ops.conv, precision=precision, **options), (x, w), dy)
@@ -112,6 +117,15 @@ def test_nan_stays_in_its_example_and_its_group(operator, channels):
     x[0, :channels] = np.nan
     clean[0, :channels] = np.nan
     np.testing.assert_allclose(function(x, w), clean, atol=1e-5)
+
+
+@pytest.mark.parametrize(("precision", "spreads"), [(None, True), ("highest", False)])
+def test_only_the_default_precision_lets_nan_leave_its_window(precision, spreads):
+    x, w = normal(0, (8, 128, 16, 16), (128, 128, 3, 3), dtype="float32")
+    x[0, 0, 5, 5] = np.nan
+    reached = np.isnan(ops.conv(x, w, padding=1, precision=precision)).any(1)
+    assert reached[0, 4:7, 4:7].all() and not reached[1:].any()
+    assert (reached.sum() > 9) == spreads
 
 
 @pytest.mark.parametrize("groups", [1, 64])

@@ -108,7 +108,8 @@ def reduced_numbers(devices, channels, training=True):
         stats = ops.BatchNormStats.init(channels)
         return jax.value_and_grad(lambda x: jnp.sin(sync(x, stats=stats, training=training)[0]).sum())(x)[1]
 
-    function = jax.shard_map(step, mesh=AbstractMesh((devices,), ("d",)), in_specs=P("d"), out_specs=P("d"))
+    mesh = AbstractMesh((devices,), ("d",), (jax.sharding.AxisType.Auto,))
+    function = jax.shard_map(step, mesh=mesh, in_specs=P("d"), out_specs=P("d"))
     text = lowered(function, jax.ShapeDtypeStruct((2 * devices, channels), "float32"), platform="tpu")
     assert "all_gather" not in text
     shapes = re.findall(r"all_reduce.*?\}\) : \(tensor<([\dx]+)x", text, re.DOTALL)
