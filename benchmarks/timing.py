@@ -37,9 +37,18 @@ def race(functions: Mapping[str, Timed]) -> dict[str, float]:
     for _ in range(ROUNDS):
         for name, function in functions.items():
             if min(turns[name], default=0) < SLOW_SECONDS:
-                time.sleep(0.01)  # lets the other library's threads stop spinning
+                _wait_until_idle()
                 turns[name].append(_turn(function))
     return {name: 1e3 * statistics.median(seconds) for name, seconds in turns.items()}
+
+
+def _wait_until_idle() -> None:
+    """The last library's threads spin on after its work: for 0.2 seconds, in some builds of PyTorch."""
+    for _ in range(50):
+        start = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - start < 0.002:
+            return
 
 
 def _turn(function: Timed) -> float:

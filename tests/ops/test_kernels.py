@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import reference
-from benchmarks.layers import listed_layers, random_layers
+from benchmarks.layers import Layer, listed_layers
 from handgrad import ops
 from handgrad.ops import _kernels
 from handgrad.ops._geometry import Map
@@ -84,7 +84,7 @@ def test_real_layers_reach_every_method(monkeypatch):
     choose, used = _kernels.choose, set()
     monkeypatch.setattr(_kernels, "choose", lambda *problem: used.add(method := choose(*problem)) or method)
     jax.clear_caches()
-    for layer in listed_layers() + random_layers(0)[:3]:
+    for layer in [*listed_layers(), Layer("narrow 3-D", 1, 8, 8, (16, 16, 16), 3)]:
         operator = functools.partial(ops.conv_transpose if layer.transposed else ops.conv, **layer.options)
         shapes = (layer.batch, layer.in_channels, *layer.size), layer.weight_shape
         gradients = jax.value_and_grad(lambda x, w, operator=operator: operator(x, w).sum(), (0, 1))
