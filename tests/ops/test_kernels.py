@@ -128,16 +128,16 @@ def test_only_the_default_precision_lets_nan_leave_its_window(precision, spreads
     assert (reached.sum() > 9) == spreads
 
 
-@pytest.mark.parametrize("groups", [1, 64])
-def test_a_program_grows_with_neither_the_batch_nor_the_taps(groups):
+# Each row keeps to one method: at the default precision, a dense 3x3 and a dense 21x21 both take Winograd's.
+@pytest.mark.parametrize(("groups", "precision", "few"), [(1, "highest", 7), (1, None, 3), (64, None, 7)])
+def test_a_program_grows_with_neither_the_batch_nor_the_taps(groups, precision, few):
     def length(batch, taps):
-        gradients = jax.value_and_grad(
-            lambda x, w: ops.conv(x, w, groups=groups, padding="same").sum(), (0, 1)
-        )
+        options = {"groups": groups, "padding": "same", "precision": precision}
+        gradients = jax.value_and_grad(lambda x, w: ops.conv(x, w, **options).sum(), (0, 1))
         shapes = (batch, 64, 32, 32), (64, 64 // groups, taps, taps)
         return lowered(gradients, *(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes)).count("\n")
 
-    assert max(length(640, 7), length(64, 21)) < 1.25 * length(64, 7)
+    assert max(length(640, few), length(64, 21)) < 1.25 * length(64, few)
 
 
 def test_pmap_and_higher_orders_stay_on_the_tuned_kernels():
