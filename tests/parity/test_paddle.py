@@ -43,7 +43,7 @@ def test_transposed_conv(theirs, ours, groups):
         functools.partial(ops.conv_transpose, **ours, **shared),
         functools.partial(F.conv2d_transpose, **theirs, **shared),
     )
-    compare(*functions, normal(0, (2, 4, 4, 5), (4, 3, 3, 3)))
+    compare(*functions, normal(0, (2, 4, 4, 5), (4, 3, 3, 3)), order=1)  # Paddle's CPU has no double gradient
 
 
 @pytest.mark.parametrize("use_global_stats", [False, True])
@@ -65,4 +65,5 @@ def test_cross_entropy(name):
     theirs = functools.partial(
         getattr(F, name), label=paddle.to_tensor(target), weight=paddle.to_tensor(weight)
     )
-    compare(functools.partial(getattr(ops, name), target=target, weight=weight), theirs, [x])
+    ours = functools.partial(getattr(ops, name), target=target, weight=weight)
+    compare(ours, theirs, [x], order=1)  # Paddle's losses have no double gradient
