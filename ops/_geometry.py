@@ -109,3 +109,8 @@ class Problem(NamedTuple):
         if self.map is Map.INPUT_GRAD:
             return (lhs[0], *geometry.input_size, rhs[-2] * geometry.groups)
         return (*geometry.kernel_size, lhs[-1] // geometry.groups, rhs[-1])
+
+    def group_channels(self, lhs: Sequence[int], rhs: Sequence[int]) -> tuple[int, int]:
+        """One group's input and output channels, for operands of these shapes."""
+        *_, inputs, outputs = self.result_shape(lhs, rhs) if self.map is Map.WEIGHT_GRAD else rhs
+        return inputs, outputs // self.geometry.groups

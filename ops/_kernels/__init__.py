@@ -47,7 +47,7 @@ def on_cpu(problem: Problem, lhs: Array, rhs: Array, *, may_loop: bool) -> Array
         if pointwise.applies(problem.geometry):
             return solve(lhs, rhs)
         # As tables, transposed operands are copied once, not by each map. `blocks` copies as it slices.
-        if problem.geometry.groups == 1 or _channels(problem, lhs, rhs) == (1, 1):
+        if problem.geometry.groups == 1 or problem.group_channels(lhs.shape, rhs.shape) == (1, 1):
             lhs, rhs = rows.table(lhs), rows.table(rhs)
         return tiles.unfused(solve, lhs, rhs)
 
@@ -91,16 +91,9 @@ def choose(problem: Problem, batch: int, inputs: int, outputs: int) -> ModuleTyp
     return abreast if geometry.rank == 3 or one_thread or unpadded else stock
 
 
-def _channels(problem: Problem, lhs: Array, rhs: Array) -> tuple[int, int]:
-    """Input and output channels per group."""
-    is_result = problem.map is Map.WEIGHT_GRAD
-    *_, inputs, outputs = problem.result_shape(lhs.shape, rhs.shape) if is_result else rhs.shape
-    return inputs, outputs // problem.geometry.groups
-
-
 def _solve(problem: Problem, lhs: Array, rhs: Array) -> Array:
     which, geometry, _ = problem
-    method = choose(problem, len(lhs), *_channels(problem, lhs, rhs))
+    method = choose(problem, len(lhs), *problem.group_channels(lhs.shape, rhs.shape))
     if method is not depthwise:  # which is bound by memory, and so widens row by row
         lhs, rhs = lhs.astype(wide_dtype(lhs)), rhs.astype(wide_dtype(rhs))
     if geometry.rank == 1 and method in (stock, abreast):  # XLA's quick convolution is 2-D

@@ -19,8 +19,7 @@ NARROW_SIDE, WIDE_SIDE = 16, 32
 
 def solve(problem: Problem, lhs: Array, rhs: Array, dense: Callable[[Problem, Array, Array], Array]) -> Array:
     groups, shape = problem.geometry.groups, problem.result_shape(lhs.shape, rhs.shape)
-    *kernel_size, inputs, outputs = shape if problem.map is Map.WEIGHT_GRAD else rhs.shape
-    outputs //= groups
+    inputs, outputs = problem.group_channels(lhs.shape, rhs.shape)
     merged = tiles.even_length(
         groups, min(NARROW_SIDE // min(inputs, outputs), WIDE_SIDE // max(inputs, outputs))
     )
@@ -36,7 +35,7 @@ def solve(problem: Problem, lhs: Array, rhs: Array, dense: Callable[[Problem, Ar
         def step(first: Array, _: Array, __: Array, result: Array) -> Array:
             part = dense(block, *(read(*pair, first) for pair in zip(problem.map.operands, (lhs, rhs))))
             if problem.map is Map.WEIGHT_GRAD:
-                part = jnp.where(diagonal, part, 0).reshape(*kernel_size, merged, inputs, -1).sum(-3)
+                part = jnp.where(diagonal, part, 0).reshape(*shape[:-2], merged, inputs, -1).sum(-3)
             return tiles.put(result, first * (shape[-1] // groups), part, axis=len(shape) - 1)
 
         return tiles.for_each(groups, merged, step, jnp.zeros(shape, lhs.dtype))

@@ -162,6 +162,7 @@ def _grid(values: Iterable[Iterable[int]]) -> np.ndarray:
     return np.array(list(itertools.product(*values)), np.int32).T
 
 
+@functools.lru_cache
 def _transforms(geometry: Geometry, dtype: np.dtype) -> list[Any]:
     """Bᵀ, G and A for all axes at once: as one matrix product each, they run faster than as sums."""
 

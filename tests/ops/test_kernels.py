@@ -94,7 +94,8 @@ def test_real_layers_reach_every_method(monkeypatch):
 
 @pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-4), ("highest", 1e-5)])
 @pytest.mark.parametrize(
-    ("size", "kernel", "stride", "mean"), [((12, 12), 3, 1, 0), ((16, 16), 4, 2, 3), ((96,), 7, 1, 3)]
+    ("size", "kernel", "stride", "mean"),
+    [((12, 12), 3, 1, 0), ((12, 12), 3, 1, 3), ((16, 16), 4, 2, 3), ((96,), 7, 1, 3)],
 )
 def test_float32_accuracy_of_a_wide_layer(precision, tolerance, size, kernel, stride, mean):
     rank, output_size = len(size), [n // stride for n in size]
