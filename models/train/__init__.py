@@ -1,5 +1,5 @@
-"""The `handgrad train` command, and the sample of Fashion-MNIST that it uses by default."""
+"""The sample of Fashion-MNIST that the command uses by default. This package only forwards to `cli`."""
 
-from handgrad.models.train._data.sample import load_fashion_mnist
+from ...cli.data.sample import load_fashion_mnist
 
 __all__ = ["load_fashion_mnist"]

@@ -2,7 +2,7 @@
 
 import sys
 
-from handgrad.models.train.cli import main
+from .cli import main
 
 if __name__ == "__main__":
     arguments = sys.argv[1:]

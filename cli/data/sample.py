@@ -1,0 +1,27 @@
+"""The sample of Fashion-MNIST that ships in the package."""
+
+from pathlib import Path
+
+import numpy as np
+
+from . import idx
+
+CLASSES = ["T-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot"]
+_FOLDER = Path(__file__).parent / "fashion_mnist"
+_PREFIXES = {"train": "train", "test": "t10k"}
+
+
+def load_fashion_mnist(split: str = "train") -> tuple[np.ndarray, np.ndarray]:
+    """Returns uint8 images `(N, 28, 28, 1)` and int32 labels `(N,)`: 5,000 for `"train"`, 1,000 for `"test"`.
+
+    Labels 0 to 9 are T-shirt, trouser, pullover, dress, coat, sandal, shirt, sneaker, bag and boot, in
+    equal numbers. The data is © 2017 Zalando SE, under the MIT licence.
+
+    >>> images, labels = load_fashion_mnist("test")
+    >>> images.shape, labels[:4].tolist()
+    ((1000, 28, 28, 1), [9, 2, 1, 1])
+    """
+    if split not in _PREFIXES:
+        raise ValueError(f'split must be "train" or "test", not {split!r}')
+    images = _FOLDER / f"{_PREFIXES[split]}-images-idx3-ubyte.gz"
+    return idx.read(images)[..., None], idx.read(idx.find_labels(images)).astype(np.int32)

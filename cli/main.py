@@ -1,0 +1,57 @@
+"""The `handgrad` command. Parsing and `--help` need none of the `train` extra."""
+
+import argparse
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+import jax
+
+from ..models._extra import needs_train_extra
+from .errors import RunError
+from .train import command as train
+
+__all__ = ["main"]
+
+# Each has a `SUMMARY`, `add_flags(parser)` and `run(flags, parser)`. Only `run` may import the extra.
+_COMMANDS = {"train": train}
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs `handgrad` with these arguments, and returns its exit status.
+
+    That is 0 for a finished run, 1 for a failed one and 130 for an interrupted one. Wrong flags and
+    `--help` raise `SystemExit`.
+
+    >>> main(["train", "resnet", "--data", "no/such/folder"])
+    1
+    """
+    root = argparse.ArgumentParser(prog="handgrad", description="Reference models on handgrad's operators.")
+    parsers = root.add_subparsers(required=True, metavar="COMMAND", dest="command")
+    for name, command in _COMMANDS.items():
+        command.add_flags(parsers.add_parser(name, help=command.SUMMARY, description=command.SUMMARY))
+    flags = root.parse_args(argv)
+    name = vars(flags).pop("command")
+    try:
+        with needs_train_extra(f"handgrad {name}"):
+            was_interrupted = _COMMANDS[name].run(flags, parsers.choices[name])
+        return _INTERRUPTED if was_interrupted else 0
+    except KeyboardInterrupt:
+        print("handgrad: interrupted", file=sys.stderr)
+        status = _INTERRUPTED
+    except (RunError, ModuleNotFoundError, OSError, MemoryError, jax.errors.JaxRuntimeError) as error:
+        print(f"handgrad: error: {str(error) or 'out of memory'}", file=sys.stderr)
+        status = 1
+    except Exception:
+        if not jax.distributed.is_initialized():
+            raise
+        traceback.print_exc()
+        status = 1
+    if jax.distributed.is_initialized():
+        # A normal exit would wait at a barrier, while the other processes wait in a collective.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    return status

@@ -1,0 +1,38 @@
+"""The options of a training run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One field per flag. `None` leaves the choice to the data or the machine."""
+
+    model: str
+    data: Path | None
+    out: Path
+    steps: int
+    batch_size: int
+    seed: int
+    learning_rate: float
+    decay_steps: int | None
+    dtype: str
+    checkpoint_every: int
+    eval_every: int
+    image_size: int | None
+    channels: int | None
+    flip: bool
+    width: int | None
+    options: dict[str, Any]  # the flags that tasks declare, by name
+    devices: int | None
+    no_sync: bool
+    coordinator: str | None
+    num_processes: int | None
+    process_id: int | None
+    detect_cluster: bool
+
+    def identity(self) -> dict[str, object]:
+        """The options that decide the losses, which a resumed run must repeat."""
+        names = "model seed batch_size learning_rate decay_steps dtype image_size channels flip width no_sync"
+        return {name: getattr(self, name) for name in names.split()} | self.options

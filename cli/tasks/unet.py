@@ -1,0 +1,66 @@
+"""Segmenting images or volumes with a U-Net."""
+
+import numpy as np
+from jax import Array
+
+from ... import ops
+from ...models import unet
+from ...models._layers import AxisName, Tensors
+from ..data.dataset import Request
+from ..flags import Flag, count
+from ._task import Batch, Defaults, Task, softmax_cross_entropy
+
+
+class Segmentation(Task):
+    """Two classes take one logit and binary cross-entropy; more take a softmax."""
+
+    defaults = Defaults(steps=400, batch_size=16, learning_rate=3e-3)
+    flags = (Flag("depth", count, "halvings (default: 3)"),)
+    metric, shown = "dice", 12
+
+    def request(self) -> Request:
+        return Request("masks", self.settings.image_size, self.settings.channels, longest_side=128)
+
+    def init(self, key: Array) -> tuple[Tensors, Tensors]:
+        *size, channels = self.dataset.shape
+        classes, width = len(self.dataset.classes), self.settings.width or 16
+        depth = self.settings.options["depth"] or 3
+        if depth > max(3, max(size).bit_length()):
+            raise ValueError(f"--depth {depth} halves a side of {max(size)} more often than it can be halved")
+        outputs = 1 if classes == 2 else classes
+        return unet.init(
+            key, in_channels=channels, out_channels=outputs, width=width, depth=depth, rank=len(size)
+        )
+
+    def losses(
+        self, params: Tensors, state: Tensors, batch: Batch, axis_name: AxisName
+    ) -> tuple[Tensors, Tensors]:
+        x = self.inputs(batch)
+        logits, state = unet.apply(params, state, x, training=True, axis_name=axis_name, mask=batch.mask)
+        if logits.shape[-1] == 1:
+            loss = ops.binary_cross_entropy_with_logits(logits[..., 0], batch.targets, reduction="none")
+        else:
+            loss = softmax_cross_entropy(logits, batch.targets)
+        return {"loss": loss.reshape(len(x), -1).mean(1)}, state
+
+    def predict(self, params: Tensors, state: Tensors, batch: Batch) -> Array:
+        logits, _ = unet.apply(params, state, self.inputs(batch), training=False)
+        return (logits[..., 0] > 0).astype(np.int32) if logits.shape[-1] == 1 else logits.argmax(-1)
+
+    def tally(self, batch: Batch, outputs: np.ndarray) -> np.ndarray:
+        def areas(mask: np.ndarray) -> np.ndarray:
+            return np.bincount(mask.ravel(), minlength=len(self.dataset.classes))[1:]
+
+        return np.array([(areas(a[a == b]), areas(a) + areas(b)) for a, b in zip(batch.targets, outputs)])
+
+    def score(self, tallies: np.ndarray) -> float:
+        shared, both = tallies.sum(0)
+        return float(np.mean(2 * shared[both > 0] / both[both > 0])) if both.any() else 1.0
+
+    def picture(self, batch: Batch, outputs: np.ndarray) -> bytes:
+        from .. import pictures
+
+        return pictures.segmentations(batch.images, batch.targets, outputs)
+
+
+TASK = Segmentation

@@ -1,0 +1,1 @@
+"""`handgrad train`. `command` has its flags, and `loop` runs it."""
