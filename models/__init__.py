@@ -1,6 +1,6 @@
 """Small reference models on handgrad's operators: channels last, over flat dicts of arrays."""
 
-from handgrad.models import dcgan, mobilenet, resnet, unet
-from handgrad.models._weights import load_weights, save_weights
+from . import dcgan, mobilenet, resnet, unet
+from ._weights import load_weights, save_weights
 
 __all__ = ["dcgan", "load_weights", "mobilenet", "resnet", "save_weights", "unet"]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from handgrad.models._extra import needs_train_extra
+from ._extra import needs_train_extra
 
 if TYPE_CHECKING:
     from PIL.Image import Image

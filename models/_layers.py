@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from handgrad import ops
+from .. import ops
 
 Tensors = dict[str, Array]
 AxisName = Hashable | None
@@ -85,6 +85,11 @@ class Layers:
         groups = x.shape[-1] // weight.shape[1]
         return ops.conv(x, weight, bias, groups=groups, layout="channels_last", dtype=x.dtype, **options)
 
+    def conv_norm(self, name: str, x: Array, stride: int = 1) -> Array:
+        """A convolution and its batch norm. One that has a bias has had its norm folded in."""
+        y = self.conv(name, x, stride=stride)
+        return y if f"{name}.bias" in self.params else self.norm(norm_after(name), y)
+
     def conv_transpose(self, name: str, x: Array, **options: Any) -> Array:
         weight, bias = self._weight_and_bias(name)
         return ops.conv_transpose(x, weight, bias, layout="channels_last", dtype=x.dtype, **options)
@@ -110,6 +115,24 @@ class Layers:
 
     def _weight_and_bias(self, name: str) -> tuple[Array, Array | None]:
         return self.params[f"{name}.weight"], self.params.get(f"{name}.bias")
+
+
+def norm_after(conv: str) -> str:
+    """Every model names a convolution's batch norm in this way."""
+    return conv.replace("conv", "bn").replace("downsample.0", "downsample.1")
+
+
+def fold_norms(params: Tensors, state: Tensors, transposed: bool = False) -> Tensors:
+    """`params` with each batch norm folded into the weight of its convolution, and a new bias."""
+    folded = dict(params)
+    for conv in (name.removesuffix(".weight") for name in params if name.endswith(".weight")):
+        if (norm := norm_after(conv)) != conv and f"{norm}.weight" in params:
+            scale, shift = folded.pop(f"{norm}.weight"), folded.pop(f"{norm}.bias")
+            stats = ops.BatchNormStats(state[f"{norm}.running_mean"], state[f"{norm}.running_var"])
+            folded[f"{conv}.weight"], folded[f"{conv}.bias"] = ops.fold_batch_norm(
+                params[f"{conv}.weight"], None, scale, shift, stats, transposed=transposed
+            )
+    return folded
 
 
 def max_pool(x: Array, window: int) -> Array:

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from handgrad.models._extra import needs_train_extra
-from handgrad.models._files import write_atomically
-from handgrad.models._layers import Shape, Tensors, split_state
+from ._extra import needs_train_extra
+from ._files import write_atomically
+from ._layers import Shape, Tensors, split_state
 
 FILE_NAME = "model.safetensors"
 FORMAT_VERSION = 1

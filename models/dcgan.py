@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from handgrad import ops
-from handgrad.models._layers import (
+from .. import ops
+from ._layers import (
     AxisName,
     Layers,
     Plan,
@@ -84,7 +84,8 @@ def apply(
     z = layers.input(z, params["generator.0.conv.weight"].shape[0])
     x = layers.conv_transpose("generator.0.conv", z[:, None, None])
     for i in range(_stages(params, "generator")):
-        x = jax.nn.relu(layers.norm(f"generator.{i}.bn", x))
+        is_folded = f"generator.{i}.conv.bias" in params
+        x = jax.nn.relu(x if is_folded else layers.norm(f"generator.{i}.bn", x))
         x = layers.conv_transpose(f"generator.{i + 1}.conv", x, stride=2, padding=1)
     return jnp.tanh(x), layers.state
 
@@ -111,9 +112,8 @@ def discriminate(
     for i in range(stages):
         x = layers.conv(f"discriminator.{i}.conv", x, stride=2, padding=1)
         x = jax.nn.leaky_relu(layers.norm(f"discriminator.{i}.bn", x) if i else x, 0.2)
-    return layers.conv(f"discriminator.{stages}.conv", at_least_float32(x), padding=0)[
-        :, 0, 0, 0
-    ], layers.state
+    logits = layers.conv(f"discriminator.{stages}.conv", at_least_float32(x), padding=0)
+    return logits[:, 0, 0, 0], layers.state
 
 
 def losses(

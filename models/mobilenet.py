@@ -6,7 +6,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from handgrad.models._layers import AxisName, Layers, Plan, Tensors, at_least_float32, require_positive
+from ._layers import AxisName, Layers, Plan, Tensors, at_least_float32, require_positive
 
 __all__ = ["apply", "init"]
 
@@ -74,7 +74,7 @@ def apply(
     layers = Layers(params, state, training, axis_name, mask)
 
     def unit(name: str, x: Array, stride: int = 1) -> Array:
-        return layers.norm(f"{name}.bn", layers.conv(f"{name}.conv", x, stride=stride))
+        return layers.conv_norm(f"{name}.conv", x, stride)
 
     stem, stride = ("stem", 2) if "stem.conv.weight" in params else ("small_stem", 1)
     x = layers.input(x, "H", "W", params[f"{stem}.conv.weight"].shape[1])

@@ -3,9 +3,8 @@
 A bottleneck strides in its 3x3 convolution, as theirs do. `apply` reads the architecture off the tensors.
 """
 
-import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections import Counter
 from typing import Any
 
 import jax
@@ -13,30 +12,20 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from handgrad import ops
-from handgrad.models import _images, _weights
-from handgrad.models._layers import (
+from . import _images, _weights
+from ._layers import (
     AxisName,
     Layers,
     Plan,
-    Shape,
     Tensors,
     at_least_float32,
+    fold_norms,
     max_pool,
     require_positive,
 )
+from ._resnet_plan import DEPTHS, Architecture, block_names, likely_architectures
 
 __all__ = ["apply", "features", "fold_batch_norms", "init", "load_pretrained", "preprocess", "replace_head"]
-
-# Blocks in each of the four stages. From 50 on they are bottlenecks.
-_DEPTHS = {
-    10: (1, 1, 1, 1),
-    18: (2, 2, 2, 2),
-    34: (3, 4, 6, 3),
-    50: (3, 4, 6, 3),
-    101: (3, 4, 23, 3),
-    152: (3, 8, 36, 3),
-}
 
 
 def init(
@@ -62,8 +51,8 @@ def init(
     ((8, 4, 3, 3), (4,))
     """
     require_positive(num_classes=num_classes, in_channels=in_channels, width=width, groups=groups)
-    if depth not in _DEPTHS:
-        raise ValueError(f"depth must be one of {', '.join(map(str, _DEPTHS))}, not {depth!r}")
+    if depth not in DEPTHS:
+        raise ValueError(f"depth must be one of {', '.join(map(str, DEPTHS))}, not {depth!r}")
     if depth < 50 and (groups != 1 or width_per_group is not None):
         raise ValueError(
             f"groups and width_per_group need bottleneck blocks: a depth of 50 or more, not {depth}"
@@ -72,7 +61,7 @@ def init(
         width_per_group = width if groups == 1 else max(2 * width // groups, 1)
     require_positive(width_per_group=width_per_group)
     stem = (width, in_channels, 3, 3) if small_images else (width, in_channels, 7, 7)
-    return _plan(depth, stem, groups, width_per_group, num_classes).draw(key)
+    return Architecture.standard(depth, stem, groups, width_per_group, num_classes).plan().draw(key)
 
 
 def apply(
@@ -116,28 +105,39 @@ def features(
     (2, 2, 2, 32)
     """
     layers = Layers(params, state, training, axis_name, mask)
-
-    def unit(conv: str, x: Array, stride: int = 1) -> Array:
-        x = layers.conv(conv, x, stride=stride)
-        return x if f"{conv}.bias" in params else layers.norm(_norm_after(conv), x)  # a bias is a folded norm
-
     _, in_channels, stem_size, _ = params["conv1.weight"].shape
     x = layers.input(x, "H", "W", in_channels)
-    x = jax.nn.relu(unit("conv1", x) if stem_size == 3 else max_pool(unit("conv1", x, 2), 3))
-    for stage in (1, 2, 3, 4):
-        for index in range(
-            sum(n.startswith(f"layer{stage}.") and n.endswith("conv1.weight") for n in params)
-        ):
-            name, stride = f"layer{stage}.{index}", 2 if stage > 1 and index == 0 else 1
-            y = x
-            *inner, last = (1, stride, 1) if f"{name}.conv3.weight" in params else (stride, 1)
-            for number, step in enumerate(inner, 1):
-                y = jax.nn.relu(unit(f"{name}.conv{number}", y, step))
-            y = unit(f"{name}.conv{len(inner) + 1}", y, last)
-            if f"{name}.downsample.0.weight" in params:
-                x = unit(f"{name}.downsample.0", x, stride)
-            x = jax.nn.relu(x + y)
+    if stem_size == 3:
+        x = jax.nn.relu(layers.conv_norm("conv1", x))
+    else:
+        x = jax.nn.relu(max_pool(layers.conv_norm("conv1", x, stride=2), 3))
+
+    block = _bottleneck if "layer1.0.conv3.weight" in params else _basic_block
+    stages = Counter(name.partition(".")[0] for name in params if name.endswith(".conv1.weight"))
+    for name, _, stride in block_names([stages[f"layer{i + 1}"] for i in range(len(stages))]):
+        x = block(layers, name, x, stride)
     return x, layers.state
+
+
+def _basic_block(layers: Layers, name: str, x: Array, stride: int) -> Array:
+    """Two 3x3 convolutions."""
+    y = jax.nn.relu(layers.conv_norm(f"{name}.conv1", x, stride))
+    y = layers.conv_norm(f"{name}.conv2", y)
+    return jax.nn.relu(_shortcut(layers, name, x, stride) + y)
+
+
+def _bottleneck(layers: Layers, name: str, x: Array, stride: int) -> Array:
+    """A 1x1 convolution that narrows, a 3x3 one, and a 1x1 one that widens again."""
+    y = jax.nn.relu(layers.conv_norm(f"{name}.conv1", x))
+    y = jax.nn.relu(layers.conv_norm(f"{name}.conv2", y, stride))
+    y = layers.conv_norm(f"{name}.conv3", y)
+    return jax.nn.relu(_shortcut(layers, name, x, stride) + y)
+
+
+def _shortcut(layers: Layers, name: str, x: Array, stride: int) -> Array:
+    """The block's input, through a 1x1 convolution if the block changes its shape."""
+    changes_shape = f"{name}.downsample.0.weight" in layers.params
+    return layers.conv_norm(f"{name}.downsample.0", x, stride) if changes_shape else x
 
 
 def load_pretrained(source: str | os.PathLike[str]) -> tuple[Tensors, Tensors]:
@@ -156,7 +156,9 @@ def load_pretrained(source: str | os.PathLike[str]) -> tuple[Tensors, Tensors]:
     """
     params, state = _weights.load_weights(_weights.locate(source))
     shapes = {name: x.shape for name, x in (params | state).items()}
-    faults = min((_weights.mismatches(shapes, layout) for layout in _likely_layouts(shapes)), key=len)
+    folded = not state and "conv1.bias" in params
+    plans = (likely.plan(folded) for likely in likely_architectures(shapes, list(DEPTHS)))
+    faults = min((_weights.mismatches(shapes, plan.shapes) for plan in plans), key=len)
     if faults:
         raise ValueError("\n  ".join([f"{source} is not a whole ResNet. Beside the closest one:", *faults]))
     return jax.tree.map(lambda x: x.astype(np.float32), (params, state))
@@ -202,60 +204,4 @@ def fold_batch_norms(params: Tensors, state: Tensors) -> tuple[Tensors, Tensors]
     >>> state, "bn1.weight" in params, params["conv1.bias"].shape
     ({}, False, (4,))
     """
-    folded = dict(params)
-    for conv in (name.removesuffix(".weight") for name, x in params.items() if x.ndim == 4):
-        if f"{conv}.bias" not in params:
-            norm = _norm_after(conv)
-            scale, shift = folded.pop(f"{norm}.weight"), folded.pop(f"{norm}.bias")
-            stats = ops.BatchNormStats(state[f"{norm}.running_mean"], state[f"{norm}.running_var"])
-            weight, bias = ops.fold_batch_norm(params[f"{conv}.weight"], None, scale, shift, stats)
-            folded[f"{conv}.weight"], folded[f"{conv}.bias"] = weight, bias
-    return folded, {}
-
-
-def _norm_after(conv: str) -> str:
-    return conv.replace("conv", "bn").replace("downsample.0", "downsample.1")
-
-
-def _plan(depth: int, stem: Shape, groups: int, per_group: int, classes: int, folded: bool = False) -> Plan:
-    plan = Plan()
-
-    def unit(conv: str, *shape: int, scale: float = 1.0) -> None:
-        plan.weight(conv, shape, bias=shape[0] * folded)
-        if not folded:
-            plan.norm(_norm_after(conv), shape[0], scale=scale)
-
-    unit("conv1", *stem)
-    inputs = stem[0]
-    for stage, blocks in enumerate(_DEPTHS[depth]):
-        outputs, hidden = stem[0] * 2**stage * (1 if depth < 50 else 4), groups * per_group * 2**stage
-        for name in (f"layer{stage + 1}.{index}" for index in range(blocks)):
-            # With its last scale at 0, a block starts as the identity.
-            if depth < 50:
-                unit(f"{name}.conv1", outputs, inputs, 3, 3)
-                unit(f"{name}.conv2", outputs, outputs, 3, 3, scale=0.0)
-            else:
-                unit(f"{name}.conv1", hidden, inputs, 1, 1)
-                unit(f"{name}.conv2", hidden, hidden // groups, 3, 3)
-                unit(f"{name}.conv3", outputs, hidden, 1, 1, scale=0.0)
-            if inputs != outputs:
-                unit(f"{name}.downsample.0", outputs, inputs, 1, 1)
-            inputs = outputs
-    plan.weight("fc", (classes, inputs), std=0.01, bias=classes)
-    return plan
-
-
-def _likely_layouts(shapes: Mapping[str, Shape]) -> Iterator[dict[str, Shape]]:
-    """The networks that a file may hold. Any tensor may be wrong, so each size has several sources."""
-
-    def sizes(default: int, axis: int, *names: str) -> list[int]:
-        found = [shapes[name][axis] for name in names if len(shapes.get(name, ())) > axis]
-        return list(dict.fromkeys(filter(None, [default, *found])))
-
-    stems = itertools.product(sizes(64, 0, "conv1.weight", "bn1.weight"), sizes(3, 1, "conv1.weight"), (7, 3))
-    grouped = (shapes.get(f"layer1.{index}.conv2.weight", ()) for index in range(3))
-    groupings = {(s[0] // s[1], s[1]) for s in grouped if len(s) == 4 and s[0] >= s[1] > 0} or {(1, 64)}
-    heads = sizes(1000, 0, "fc.bias", "fc.weight")
-    folded = not any(name.endswith("running_mean") for name in shapes) and "conv1.bias" in shapes
-    for depth, (width, channels, k), grouping, classes in itertools.product(_DEPTHS, stems, groupings, heads):
-        yield _plan(depth, (width, channels, k, k), *grouping, classes, folded).shapes
+    return fold_norms(params, state), {}

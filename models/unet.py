@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from handgrad.models._layers import (
+from ._layers import (
     AxisName,
     Layers,
     Plan,
@@ -72,7 +72,7 @@ def apply(
 
     def block(name: str, x: Array) -> Array:
         for i in (1, 2):
-            x = jax.nn.relu(layers.norm(f"{name}.bn{i}", layers.conv(f"{name}.conv{i}", x)))
+            x = jax.nn.relu(layers.conv_norm(f"{name}.conv{i}", x))
         return x
 
     x, skips = block("down.0", x), []
