@@ -17,6 +17,7 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # Runs them without saving. ARGS=--inplace stores the new outputs.
 notebooks: $(VENV)/has-notebooks

@@ -1,11 +1,11 @@
 """Functional operators for JAX, with hand-derived gradients."""
 
-from handgrad.ops._accelerate import accelerate
-from handgrad.ops._batch_norm import BatchNormStats, batch_norm, sync_batch_norm
-from handgrad.ops._conv import conv, conv_transpose, conv_weight_grad
-from handgrad.ops._fold import fold_batch_norm
-from handgrad.ops._lax_bridge import conv_general_dilated
-from handgrad.ops._losses import binary_cross_entropy, binary_cross_entropy_with_logits
+from ._conv.api import conv, conv_transpose, conv_weight_grad
+from ._lax.accelerate import accelerate
+from ._lax.bridge import conv_general_dilated
+from ._losses.binary import binary_cross_entropy, binary_cross_entropy_with_logits
+from ._norm.batch import BatchNormStats, batch_norm, sync_batch_norm
+from ._norm.fold import fold_batch_norm
 
 __all__ = [
     "BatchNormStats",

@@ -10,9 +10,8 @@ import pytest
 import reference
 from benchmarks.layers import Layer, listed_layers
 from handgrad import ops
-from handgrad.ops import _kernels
-from handgrad.ops._geometry import Map
-from handgrad.ops._kernels import (
+from handgrad.ops._conv import cpu
+from handgrad.ops._conv.cpu import (
     abreast,
     blocks,
     depthwise,
@@ -22,6 +21,7 @@ from handgrad.ops._kernels import (
     tiles,
     winograd,
 )
+from handgrad.ops._conv.geometry import Map
 from support import assert_close, lowered, normal, random_conv, value_and_grads
 
 F, X, W = Map
@@ -62,7 +62,7 @@ def name_of(method):
 @pytest.mark.usefixtures("x64", "small_tiles")
 @pytest.mark.parametrize(("method", "maps", "needs"), METHODS, ids=[name_of(row[0]) for row in METHODS])
 def test_a_method_matches_the_reference(method, maps, needs, monkeypatch):
-    choose, used = _kernels.choose, set()
+    choose, used = cpu.choose, set()
 
     def force(problem, *sizes):
         if problem.map not in maps or problem.geometry.groups != needs["groups"]:
@@ -70,7 +70,7 @@ def test_a_method_matches_the_reference(method, maps, needs, monkeypatch):
         used.add(problem.map)
         return method
 
-    monkeypatch.setattr(_kernels, "choose", force)
+    monkeypatch.setattr(cpu, "choose", force)
     for seed in range(100, 108):
         case = random_conv(seed, **needs)
         y = reference.conv(case.x, case.w, **case.options)
@@ -81,8 +81,8 @@ def test_a_method_matches_the_reference(method, maps, needs, monkeypatch):
 
 
 def test_real_layers_reach_every_method(monkeypatch):
-    choose, used = _kernels.choose, set()
-    monkeypatch.setattr(_kernels, "choose", lambda *problem: used.add(method := choose(*problem)) or method)
+    choose, used = cpu.choose, set()
+    monkeypatch.setattr(cpu, "choose", lambda *problem: used.add(method := choose(*problem)) or method)
     jax.clear_caches()
     for layer in [*listed_layers(), Layer("narrow 3-D", 1, 8, 8, (16, 16, 16), 3)]:
         operator = functools.partial(ops.conv_transpose if layer.transposed else ops.conv, **layer.options)

@@ -1,5 +1,6 @@
 """Each operator under each transform, against a plain version that JAX differentiates itself."""
 
+import gc
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -98,8 +99,18 @@ def test_finite_differences(operator):
     check_grads(jax.jit(operator.ours), operator.arguments(), order=2, modes=["rev"], eps=1e-6)
 
 
-def test_gradients_are_carried_by_custom_vjp(operator):
-    assert "custom_vjp" in str(jax.make_jaxpr(operator.ours)(*operator.arguments()))
+def test_the_hand_written_rule_is_what_runs(operator, monkeypatch):
+    """With the rules made to return zeros, neither mode has any other way to a derivative."""
+    for rule in (rule for rule in gc.get_objects() if type(rule) is jax.custom_vjp):
+        if rule.bwd and rule.bwd.__module__.startswith("handgrad"):
+            monkeypatch.setattr(
+                rule, "bwd", lambda *a, bwd=rule.bwd: jax.tree.map(lambda part: 0 * part, bwd(*a))
+            )
+    # Shapes that no other test uses, so that no traced rule is shared with them.
+    x, w = operator.arguments()
+    x = jnp.concatenate([x, x, x[:3]])
+    found = jax.jit(lambda *a: [derivatives(operator.ours, mode)(*a) for mode in "rf"])(x, w)
+    assert not any(leaf.any() for leaf in jax.tree.leaves(found))
 
 
 def test_hessian(operator):

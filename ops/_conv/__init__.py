@@ -1,0 +1,1 @@
+"""Convolutions. `api` is the way in; `cpu`, `gpu` and `tpu` compute them."""

@@ -1,0 +1,76 @@
+"""Picks a CPU method from a layer's geometry. Nothing is timed, so one call always gives the same bits."""
+
+import math
+from types import ModuleType
+
+from jax import lax
+
+from ..._core import xla
+from .. import stock
+from ..geometry import Geometry, Map, Problem
+from . import abreast, blocks, depthwise, mirror, patches, phases, pointwise, winograd
+
+# With this many inputs and few cells, reading the weights is the cost, and `patches` reads them once.
+WIDE_INPUTS = 64
+# Winograd's method pays if its multiplications are at most this share of a direct method's. It must save
+# less in a weight gradient, where XLA has no quick kernel to compete with.
+WINOGRAD_SHARE = 0.51 if xla.CPU_BATCHED_PRODUCT_IS_WEAK else 0.62
+WINOGRAD_SHARE_OF_WEIGHT_GRAD = 0.7
+# A row of at most this many channels does not fill a vector, so adding it to an image is slow.
+VECTOR_CHANNELS = 8
+# A row of this many channels is long enough to gather quickly.
+LONG_ROW = 16
+# With at most this many outputs, XLA's convolution is no quicker than gathering even short rows.
+FEW_OUTPUTS = 32
+# Where XLA's convolution is weak, it uses one thread below this width, with at most this many outputs.
+ONE_THREAD_WIDTH, ONE_THREAD_OUTPUTS = 100, 128
+
+
+def choose(problem: Problem, batch: int, inputs: int, outputs: int) -> ModuleType:
+    """The method for a layer with these channels per group."""
+    which, geometry = problem.map, problem.geometry
+    if geometry.is_pointwise:
+        return pointwise
+    if geometry.groups == 1 and _has_little_reuse(geometry, batch, inputs, outputs):
+        return patches
+    # A weight gradient gathers x at every tap, so x had better be the narrower operand.
+    better_backwards = which is Map.INPUT_GRAD or (which is Map.WEIGHT_GRAD and inputs > outputs)
+    if better_backwards and not geometry.is_strided:
+        return mirror
+    if geometry.groups > 1:
+        return depthwise if inputs == outputs == 1 else blocks
+    if _winograd_pays(problem, batch, inputs, outputs):
+        return winograd
+    if which is Map.INPUT_GRAD:
+        overlaps = geometry.taps > math.prod(geometry.stride) and max(geometry.dilation) == 1
+        return phases if overlaps and inputs <= VECTOR_CHANNELS else patches
+    if which is Map.WEIGHT_GRAD:
+        return patches
+    return _dense_forward(geometry, batch, inputs, outputs)
+
+
+def _has_little_reuse(geometry: Geometry, batch: int, inputs: int, outputs: int) -> bool:
+    """Whether each input or each weight is used so seldom that nothing beats a plain product."""
+    cells = math.prod(geometry.output_size)
+    weights_outweigh_patches = batch * cells <= 2 * outputs and inputs >= WIDE_INPUTS
+    kernel_fills_image = not geometry.is_strided and 2 * cells < math.prod(geometry.input_size)
+    return geometry.taps == 1 or weights_outweigh_patches or kernel_fills_image
+
+
+def _winograd_pays(problem: Problem, batch: int, inputs: int, outputs: int) -> bool:
+    if set(problem.precision) != {lax.Precision.DEFAULT}:
+        return False
+    share = WINOGRAD_SHARE_OF_WEIGHT_GRAD if problem.map is Map.WEIGHT_GRAD else WINOGRAD_SHARE
+    return winograd.relative_cost(problem.geometry, batch, inputs, outputs) < share
+
+
+def _dense_forward(geometry: Geometry, batch: int, inputs: int, outputs: int) -> ModuleType:
+    """XLA's own 2-D convolution, wherever that is quick."""
+    if geometry.rank < 3 and not xla.CPU_CONVOLUTION_IS_WEAK:
+        return stock
+    if geometry.is_strided and (inputs >= LONG_ROW or (inputs > 1 and outputs <= FEW_OUTPUTS)):
+        return patches
+    narrow = geometry.output_size[-1] < ONE_THREAD_WIDTH and outputs <= ONE_THREAD_OUTPUTS
+    one_thread = narrow and batch > 1 and inputs > LONG_ROW
+    unpadded = max(geometry.low[-1], geometry.high[-1]) <= 0 and geometry.spans[-1] > geometry.stride[-1]
+    return abreast if geometry.rank == 3 or one_thread or unpadded else stock

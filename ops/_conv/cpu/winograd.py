@@ -1,0 +1,180 @@
+"""Winograd's minimal filtering, which trades multiplications in a wide dense layer for small transforms.
+
+Along one axis, a block of m outputs reads m + r - 1 inputs through r taps. As polynomials evaluated at that
+many points, their convolution is one product per point. With X = Bᵀ x, W = G w and Y = A dy,
+
+    y = Aᵀ (X W)        dx = B (Y Wᵀ)        dw = Gᵀ (Xᵀ Y)
+
+A longer or strided kernel is cut into pieces of r taps, `stride` apart, which are stacked as channels. A 3x3
+layer takes a quarter of the multiplications, for about ten times the rounding error.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..geometry import Geometry, solver
+from . import rows, tiles
+
+# Taken in this order, with infinity last, they keep the transforms' entries and so the rounding small.
+POINTS = (0, 1, -1, 1 / 2, -2, 2, -1 / 2)
+# Rounding multiplies across axes, so each of two gets fewer points than one alone.
+MAX_POINTS = {1: 8, 2: 6}
+# The transformed weights are large, so a layer needs this many blocks to repay them, and a tile wants more.
+MIN_BLOCKS, MIN_TILE_BLOCKS = 48, 128
+
+
+class _Axis(NamedTuple):
+    block: int  # outputs per block, `dilation` apart
+    taps: int  # per piece, `stride` apart
+    starts: tuple[int, ...]  # each piece's first tap
+    grid: tuple[int, int]  # the blocks that cover the axis, and the dilation's interleaved copies of each
+
+    @property
+    def points(self) -> int:
+        return self.block + self.taps - 1
+
+
+def relative_cost(geometry: Geometry, batch: int, inputs: int, outputs: int) -> float:
+    """This method's multiplications, transforms included, over the direct method's."""
+    axes, blocks = _axes(geometry), _blocks(batch, geometry)
+    points, stacked = math.prod(a.points for a in axes), inputs * math.prod(len(a.starts) for a in axes)
+    if blocks < max(MIN_BLOCKS, (stacked + outputs) / 8):
+        return math.inf
+    per_point = points * stacked + stacked * outputs + outputs * math.prod(a.block for a in axes)
+    direct = batch * math.prod(geometry.output_size) * geometry.taps * inputs * outputs
+    return blocks * points * per_point / direct
+
+
+def forward(x: Array, w: Array, geometry: Geometry) -> Array:
+    of_x, _, of_y = _transforms(geometry, x.dtype)
+    weights = _evaluate_weights(w, geometry)
+
+    def step(start: Array, numbers: Array, fresh: Array, y: Array) -> Array:
+        x_rows, y_rows = _rows(numbers, fresh, geometry)
+        return _add_transposed(y, of_y, y_rows, _evaluate(x, of_x, x_rows) @ weights)
+
+    y = jnp.zeros((len(x), *geometry.output_size, w.shape[-1]), x.dtype)
+    return tiles.for_each(_blocks(len(x), geometry), _tile(weights), step, rows.table(y)).reshape(y.shape)
+
+
+def input_grad(dy: Array, w: Array, geometry: Geometry) -> Array:
+    of_x, _, of_y = _transforms(geometry, dy.dtype)
+    weights = _evaluate_weights(w, geometry)
+
+    def step(start: Array, numbers: Array, fresh: Array, dx: Array) -> Array:
+        x_rows, y_rows = _rows(numbers, fresh, geometry)
+        return _add_transposed(dx, of_x, x_rows, _evaluate(dy, of_y, y_rows) @ weights.mT)
+
+    dx = jnp.zeros((len(dy), *geometry.input_size, w.shape[-2]), dy.dtype)
+    return tiles.for_each(_blocks(len(dy), geometry), _tile(weights), step, rows.table(dx)).reshape(dx.shape)
+
+
+def weight_grad(x: Array, dy: Array, geometry: Geometry) -> Array:
+    (of_x, of_w, of_y), taps = _transforms(geometry, x.dtype), _taps(geometry)
+
+    def step(start: Array, numbers: Array, fresh: Array, sums: Array) -> Array:
+        x_rows, y_rows = _rows(numbers, fresh, geometry)
+        return sums + _evaluate(x, of_x, x_rows).mT @ _evaluate(dy, of_y, y_rows)
+
+    sums = jnp.zeros((len(of_x), taps.shape[1] * x.shape[-1], dy.shape[-1]), x.dtype)
+    sums = tiles.for_each(_blocks(len(x), geometry), _tile(sums), step, sums)
+    dw = jnp.zeros((geometry.taps, x.shape[-1] * dy.shape[-1]), x.dtype)
+    return _add_transposed(dw, of_w, taps, sums).reshape(*geometry.kernel_size, x.shape[-1], -1)
+
+
+def _evaluate(source: Array, transform: np.ndarray, numbers: Array) -> Array:
+    """Transforms the rows `numbers (cells, blocks, ...)` into `(points, blocks, channels)`."""
+    values = jnp.matmul(transform, rows.take_unfused(rows.table(source), numbers).reshape(len(numbers), -1))
+    return values.reshape(len(transform), numbers.shape[1], -1)
+
+
+def _add_transposed(table: Array, transform: np.ndarray, numbers: Array, values: Array) -> Array:
+    """The adjoint of `_evaluate`."""
+    return rows.add_at(table, numbers, transform.T @ values.reshape(len(transform), -1))
+
+
+def _evaluate_weights(w: Array, geometry: Geometry) -> Array:
+    """`(points, pieces * inputs, outputs)`."""
+    of_w = _transforms(geometry, w.dtype)[1]
+    return _evaluate(w.reshape(geometry.taps, -1), of_w, _taps(geometry)).reshape(len(of_w), -1, w.shape[-1])
+
+
+def _tile(weights: Array) -> int:
+    return tiles.length_for(len(weights) * sum(weights.shape[1:]), MIN_TILE_BLOCKS)
+
+
+@functools.lru_cache
+def _axes(geometry: Geometry) -> list[_Axis]:
+    """Per axis, the blocks and pieces with the fewest products. At most two axes are transformed."""
+    axes = list(zip(geometry.output_size, geometry.kernel_size, geometry.stride, geometry.dilation))
+    transformed = [index for index, (_, k, stride, _) in enumerate(axes) if k > stride][-2:]
+
+    def best(size: int, k: int, stride: int, dilation: int, points: int) -> _Axis:
+        choices = []
+        for taps in range(1, points + 1):
+            starts = tuple(tap for tap in range(k) if tap // stride % taps == 0)
+            for block in range(1, points - taps + 2):
+                choices.append(_Axis(block, taps, starts, (math.ceil(size / (block * dilation)), dilation)))
+        return min(choices, key=lambda axis: axis.points * len(axis.starts) * axis.grid[0])
+
+    return [
+        best(*axis, MAX_POINTS[len(transformed)] if i in transformed else 1) for i, axis in enumerate(axes)
+    ]
+
+
+def _blocks(batch: int, geometry: Geometry) -> int:
+    return batch * math.prod(n for axis in _axes(geometry) for n in axis.grid)
+
+
+def _rows(numbers: Array, fresh: Array, geometry: Geometry) -> tuple[Array, Array]:
+    """The rows of x `(points, blocks, pieces)` and of y `(cells, blocks, 1)` that these blocks touch."""
+    axes = _axes(geometry)
+    image, place = rows.unravel(numbers[None, :, None], tuple(n for axis in axes for n in axis.grid))
+
+    def cells(sides: Iterable[int]) -> list[Array]:
+        parts = zip(axes, place[::2], place[1::2], _grid(map(range, sides)), geometry.dilation)
+        return [(block * axis.block + i[:, None, None]) * d + copy for axis, block, copy, i, d in parts]
+
+    starts = list(_grid(axis.starts for axis in axes)[:, None, None])
+    x_rows = rows.source_row(image, cells(axis.points for axis in axes), starts, geometry)
+    y_rows = rows.ravel(image, cells(axis.block for axis in axes), geometry.output_size)
+    fresh = fresh[None, :, None]
+    return jnp.where(fresh, x_rows, rows.OUTSIDE), jnp.where(fresh, y_rows, rows.OUTSIDE)
+
+
+def _taps(geometry: Geometry) -> Array:
+    """`(taps of a piece, pieces)`: their numbers in the kernel."""
+    axes = _axes(geometry)
+    parts = zip(_grid(range(a.taps) for a in axes), _grid(a.starts for a in axes), geometry.stride)
+    taps = [jnp.asarray(j[:, None] * stride + start) for j, start, stride in parts]
+    return rows.ravel(jnp.int32(0), taps, geometry.kernel_size)
+
+
+def _grid(values: Iterable[Iterable[int]]) -> np.ndarray:
+    """`(axes, combinations)`."""
+    return np.array(list(itertools.product(*values)), np.int32).T
+
+
+@functools.lru_cache
+def _transforms(geometry: Geometry, dtype: np.dtype) -> list[Any]:
+    """Bᵀ, G and A for all axes at once: as one matrix product each, they run faster than as sums."""
+
+    def matrices(axis: _Axis) -> tuple[np.ndarray, ...]:
+        def evaluation(terms: int) -> np.ndarray:
+            return np.vstack(
+                [np.vander(POINTS[: axis.points - 1], terms, increasing=True), np.eye(terms)[-1]]
+            )
+
+        return np.linalg.inv(evaluation(axis.points)).T, evaluation(axis.taps), evaluation(axis.block)
+
+    return [functools.reduce(np.kron, each).astype(dtype) for each in zip(*map(matrices, _axes(geometry)))]
+
+
+solve = solver(forward, input_grad, weight_grad)

@@ -1,0 +1,136 @@
+"""A convolution's shape logic, in integers only.
+
+Along each spatial axis, output cell `p` reads input cell `q` through kernel tap `k` when
+
+    q = p * stride + k * dilation - low
+
+and cells outside the input count as zero. Arrays are `x (N, *input_size, C)`,
+`w (*kernel_size, C / groups, O)` and `y (N, *output_size, O)`.
+"""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from jax import Array, lax
+
+from .._core.checks import Ints
+from .._core.window import span
+
+
+class Map(enum.Enum):
+    """The three maps of a convolution: each yields one of x, w and y, and is linear in the other two."""
+
+    FORWARD = enum.auto()
+    INPUT_GRAD = enum.auto()
+    WEIGHT_GRAD = enum.auto()
+
+    def arrange(self, *, x: Any, w: Any, y: Any) -> tuple[Any, Any, Any]:
+        """Something about each array, in this map's order: left operand, right operand, result."""
+        return {Map.FORWARD: (x, w, y), Map.INPUT_GRAD: (y, w, x), Map.WEIGHT_GRAD: (x, y, w)}[self]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Geometry:
+    """All that is static about a convolution, one entry per spatial axis."""
+
+    input_size: Ints
+    output_size: Ints
+    kernel_size: Ints
+    stride: Ints
+    dilation: Ints
+    low: Ints
+    groups: int
+
+    @property
+    def rank(self) -> int:
+        return len(self.kernel_size)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.kernel_size)
+
+    @property
+    def spans(self) -> Ints:
+        return tuple(map(span, self.kernel_size, self.dilation))
+
+    @property
+    def high(self) -> Ints:
+        """How far the last window reaches past the input's end; negative when it stops short."""
+        axes = zip(self.input_size, self.output_size, self.stride, self.spans, self.low)
+        return tuple((out - 1) * stride + span - low - size for size, out, stride, span, low in axes)
+
+    @property
+    def is_strided(self) -> bool:
+        return any(stride > 1 for stride in self.stride)
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether this is a dense 1x1 layer that neither strides nor pads: one matrix product."""
+        keeps_cells = self.input_size == self.output_size and not any(self.low)
+        return self.taps == 1 and self.groups == 1 and keeps_cells and not self.is_strided
+
+    def mirrored(self) -> "Geometry":
+        """At stride 1, the convolution from y back to x, whose taps run in the opposite order."""
+        low = tuple(span - 1 - low for span, low in zip(self.spans, self.low))
+        return dataclasses.replace(self, input_size=self.output_size, output_size=self.input_size, low=low)
+
+    def along(self, axes: slice) -> "Geometry":
+        """The convolution along some of the spatial axes alone."""
+        return dataclasses.replace(self, **{name: value[axes] for name, value in self._per_axis()})
+
+    def with_unit_axis(self) -> "Geometry":
+        """The same convolution, with a first spatial axis of one cell."""
+        fields: dict[str, Any] = {name: (int(name != "low"), *value) for name, value in self._per_axis()}
+        return dataclasses.replace(self, **fields)
+
+    def _per_axis(self) -> list[tuple[str, Any]]:
+        return [(name, value) for name, value in vars(self).items() if name != "groups"]
+
+
+class Problem(NamedTuple):
+    """One map of one convolution."""
+
+    map: Map
+    geometry: Geometry
+    precision: tuple[lax.Precision, lax.Precision]
+
+    def with_map(self, which: Map) -> "Problem":
+        return self._replace(map=which)
+
+    def with_groups(self, groups: int) -> "Problem":
+        return self._replace(geometry=dataclasses.replace(self.geometry, groups=groups))
+
+    def result_shape(self, lhs: Sequence[Any], rhs: Sequence[Any]) -> tuple[Any, ...]:
+        """The result's shape for operands of these shapes, whose batch may be symbolic."""
+        geometry = self.geometry
+        if self.map is Map.FORWARD:
+            return (lhs[0], *geometry.output_size, rhs[-1])
+        if self.map is Map.INPUT_GRAD:
+            return (lhs[0], *geometry.input_size, rhs[-2] * geometry.groups)
+        return (*geometry.kernel_size, lhs[-1] // geometry.groups, rhs[-1])
+
+    def group_channels(self, lhs: Sequence[int], rhs: Sequence[int]) -> tuple[int, int]:
+        """One group's input and output channels, for operands of these shapes."""
+        *_, inputs, outputs = self.result_shape(lhs, rhs) if self.map is Map.WEIGHT_GRAD else rhs
+        return inputs, outputs // self.geometry.groups
+
+
+Solver = Callable[[Problem, Array, Array], Array]
+Kernel = Callable[[Array, Array, Geometry], Array]
+
+
+def solver(
+    forward: Kernel | None = None, input_grad: Kernel | None = None, weight_grad: Kernel | None = None
+) -> Solver:
+    """A method's `solve`, from its kernel for each map that it serves."""
+    kernels = {Map.FORWARD: forward, Map.INPUT_GRAD: input_grad, Map.WEIGHT_GRAD: weight_grad}
+
+    def solve(problem: Problem, lhs: Array, rhs: Array) -> Array:
+        kernel = kernels[problem.map]
+        assert kernel, f"this method has no {problem.map}"
+        return kernel(lhs, rhs, problem.geometry)
+
+    return solve

@@ -1,0 +1,75 @@
+"""Each map as one `lax` convolution, in the form that `lax`'s own autodiff emits."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .geometry import Geometry, Map, Problem
+
+
+def solve(problem: Problem, lhs: Array, rhs: Array) -> Array:
+    function = {Map.FORWARD: forward, Map.INPUT_GRAD: input_grad, Map.WEIGHT_GRAD: weight_grad}[problem.map]
+    return function(lhs, rhs, problem.geometry, problem.precision)
+
+
+def forward(x: Array, w: Array, geometry: Geometry, precision: lax.PrecisionLike = None) -> Array:
+    # Cells that the last window stops short of need no cropping unless another window would fit.
+    high = [0 if -stride < high < 0 else high for high, stride in zip(geometry.high, geometry.stride)]
+    return lax.conv_general_dilated(
+        x,
+        w,
+        geometry.stride,
+        list(zip(geometry.low, high)),
+        rhs_dilation=geometry.dilation,
+        dimension_numbers=_numbers(geometry, "N*C", "*IO", "N*C"),
+        feature_group_count=geometry.groups,
+        precision=precision,
+    )
+
+
+def input_grad(dy: Array, w: Array, geometry: Geometry, precision: lax.PrecisionLike = None) -> Array:
+    padding = [
+        (span - 1 - low, span - 1 - high)
+        for span, low, high in zip(geometry.spans, geometry.low, geometry.high)
+    ]
+    return lax.conv_general_dilated(
+        dy,
+        mirror_kernel(w, geometry.groups),
+        (1,) * geometry.rank,
+        padding,
+        lhs_dilation=geometry.stride,
+        rhs_dilation=geometry.dilation,
+        dimension_numbers=_numbers(geometry, "N*C", "*IO", "N*C"),
+        feature_group_count=geometry.groups,
+        precision=precision,
+    )
+
+
+def weight_grad(x: Array, dy: Array, geometry: Geometry, precision: lax.PrecisionLike = None) -> Array:
+    # dy slides over x as a kernel would: the batch is contracted, and stride and dilation trade places.
+    return lax.conv_general_dilated(
+        x,
+        dy,
+        geometry.dilation,
+        list(zip(geometry.low, geometry.high)),
+        rhs_dilation=geometry.stride,
+        dimension_numbers=_numbers(geometry, "C*N", "I*O", "*NC"),
+        batch_group_count=geometry.groups,
+        precision=precision,
+    )
+
+
+def swap_channels(w: Array, groups: int) -> Array:
+    """`(*k, I, groups * O)` to `(*k, O, groups * I)`: transposes each group's matrix."""
+    *kernel_size, inputs, outputs = w.shape
+    per_group = w.reshape(*kernel_size, inputs, groups, outputs // groups)
+    return per_group.swapaxes(-1, -3).reshape(*kernel_size, outputs // groups, groups * inputs)
+
+
+def mirror_kernel(w: Array, groups: int) -> Array:
+    """The kernel that runs a convolution backwards. Mirroring twice restores `w`."""
+    return swap_channels(jnp.flip(w, range(w.ndim - 2)), groups)
+
+
+def _numbers(geometry: Geometry, lhs: str, rhs: str, out: str) -> tuple[str, str, str]:
+    spatial = "DHW"[-geometry.rank :]
+    return lhs.replace("*", spatial), rhs.replace("*", spatial), out.replace("*", spatial)

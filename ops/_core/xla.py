@@ -1,0 +1,83 @@
+"""Everything that steers the compiler, or works around JAX. None of it changes the mathematics.
+
+Each entry says what goes wrong without it, and on which versions. "All" is 0.10 to 0.12.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .platform import PerPlatform
+
+Function = Callable[..., Any]
+
+_BEFORE_0_11 = jax.__version_info__ < (0, 11)
+
+# JAX 0.10, CPU. A narrow 2-D convolution runs on one thread, and one without padding is slow.
+CPU_CONVOLUTION_IS_WEAK = _BEFORE_0_11
+# JAX 0.10, CPU. A batch of small matrix products shares the threads badly.
+CPU_BATCHED_PRODUCT_IS_WEAK = _BEFORE_0_11
+
+
+def lasting(add_jvp: Callable[[Function], Function], function: Function) -> Function:
+    """`add_jvp(function)`, with a `custom_jvp` that outlasts a `scan`. The first argument is static.
+
+    JAX 0.10 and 0.11. Differentiating a `scan` strips each `custom_jvp` in its body, so the next forward
+    derivative would meet a bare `custom_vjp`. A second copy is safe inside a checkpoint.
+    """
+    if jax.__version_info__ >= (0, 12):
+        return add_jvp(function)
+    return add_jvp(jax.checkpoint(add_jvp(function), prevent_cse=False, static_argnums=0))
+
+
+def as_written(array: Array) -> Array:
+    """Keeps the operation that made `array` from being merged with the one that uses it.
+
+    All versions. XLA folds a transpose into a product or a reversal into another, also where it has a
+    quicker kernel for the form that was written.
+    """
+    return lax.optimization_barrier(array)
+
+
+def unfused(function: Callable[..., Array], *operands: Any) -> Array:
+    """Calls `function` apart from the code around it.
+
+    All versions, CPU. XLA recomputes an operand at every tap that reads it, and holds each loop's buffers
+    from the program's start. Optimization barriers are gone by the time JAX 0.10's compiler fuses, but a
+    branch that it cannot decide is not.
+    """
+    function = jax.jit(function, inline=True)  # traced once, for the shape and for the branch
+    result = function.eval_shape(*operands)
+    always = lax.optimization_barrier(True)
+    return lax.cond(always, function, lambda *_: jnp.zeros(result.shape, result.dtype), *operands)
+
+
+def rounded_once(value: Array) -> Array:
+    """`value`, as a constant that has the same bits in every use.
+
+    All versions, CPU. XLA computes a cheap value again in each use, where a multiply-add may absorb its
+    last rounding. It can neither simplify nor absorb a division by a number that it does not know.
+    """
+    return _opaque_division(1.0, lax.stop_gradient(value))[0]
+
+
+def unshared(value: Array, use: str) -> Array:
+    """`value`, as a constant that XLA takes for another one in each of `_USES`.
+
+    All versions, CPU. XLA stores a large `x - value` that has several uses, but fuses one with a single use
+    into its pass over x. A GPU and a TPU fuse them all.
+    """
+    return _opaque_division(0.5 ** (1 + _USES.index(use)), lax.stop_gradient(value))[0]
+
+
+_USES = ("mean", "variance", "dot", "gradient")
+_opaque_division = PerPlatform(
+    "handgrad_opaque_division",
+    lambda _, value: [value],
+    cpu=lambda by, value: [value * by / lax.optimization_barrier(jnp.full(value.shape, by, value.dtype))],
+    gpu=lambda _, value: [value],
+    tpu=lambda _, value: [value],
+)

@@ -1,0 +1,1 @@
+"""Puts code that was written for `jax.lax` on these operators."""

@@ -1,0 +1,163 @@
+"""`jax.lax.conv_general_dilated`, recognised as a forward pass or as one of its gradients."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from .._conv.geometry import Geometry, Map, Problem
+from .._conv.options import parse_precision
+from .._conv.primitive import convolve
+from .._conv.stock import mirror_kernel
+from .._core.checks import Ints
+from .._core.window import span
+
+
+def conv_general_dilated(
+    lhs: Array,
+    rhs: Array,
+    window_strides: Sequence[int],
+    padding: str | Sequence[tuple[int, int]],
+    lhs_dilation: Sequence[int] | None = None,
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: lax.ConvGeneralDilatedDimensionNumbers = None,
+    feature_group_count: int = 1,
+    batch_group_count: int = 1,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
+) -> Array:
+    """`jax.lax.conv_general_dilated`, with the same arguments, results and errors, on handgrad's kernels.
+
+    Calls that they do not cover, such as integer ones or those with four spatial axes, run on `lax`.
+
+    Args:
+        lhs: By default `(N, Cin, *size)`.
+        rhs: By default `(Cout, Cin / feature_group_count, *kernel)`.
+
+    Returns:
+        By default `(N, Cout, *output_size)`.
+
+    Example:
+        >>> lhs, rhs = jnp.ones((8, 3, 32, 32)), jnp.ones((16, 3, 3, 3))
+        >>> ops.conv_general_dilated(lhs, rhs, (2, 2), "SAME").shape
+        (8, 16, 16, 16)
+    """
+
+    def stock(lhs: Array, rhs: Array) -> Array:
+        return lax.conv_general_dilated(
+            *(lhs, rhs, window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers),
+            *(feature_group_count, batch_group_count, precision, preferred_element_type),
+            **({} if out_sharding is None else {"out_sharding": out_sharding}),
+        )
+
+    # Tracing lets lax check the call and spell out its defaults.
+    equations = jax.make_jaxpr(stock)(lhs, rhs).eqns
+    plan = plan_for(equations[-1]) if out_sharding is None else None
+    return run(plan, lhs, rhs) if plan else stock(lhs, rhs)
+
+
+class Plan(NamedTuple):
+    """How to compute one lax convolution: transpose each operand, run a map, and transpose its result."""
+
+    problem: Problem
+    lhs_axes: Ints
+    rhs_axes: Ints
+    result_axes: Ints
+    dtype: np.dtype
+    swapped: bool  # a weight gradient whose lhs is dy, and whose result is therefore mirrored
+
+
+def plan_for(equation: Any) -> Plan | None:
+    """The plan for a jaxpr equation, or None if it is not a convolution that handgrad covers."""
+    if equation.primitive is not lax.conv_general_dilated_p:
+        return None
+    params = equation.params
+    lhs, rhs, out = avals = [var.aval for var in (*equation.invars, *equation.outvars)]
+    sizes = [
+        tuple(aval.shape[axis] for axis in spec[2:]) for aval, spec in zip(avals, params["dimension_numbers"])
+    ]
+    if (
+        not 1 <= len(sizes[0]) <= 3
+        or not all(jnp.issubdtype(aval.dtype, jnp.inexact) and aval.dtype.itemsize > 1 for aval in avals)
+        or not all(isinstance(n, int) and n > 0 for aval in avals for n in aval.shape)
+        or any(aval.sharding.mesh.explicit_axes for aval in avals)
+        or not isinstance(params["precision"], tuple | None)
+        or jnp.promote_types(lhs.dtype, rhs.dtype) != lhs.dtype
+        or jnp.promote_types(lhs.dtype, out.dtype) != out.dtype
+    ):
+        return None
+    return _match(params, sizes, out.dtype)
+
+
+# lax's output cell j reads lhs cell i through rhs cell k when
+#
+#     i * lhs_dilation = j * stride + k * rhs_dilation - low
+#
+# Solved for an index whose factor is 1, that is `Geometry`'s relation. Solving for j or k negates the
+# taps, so they count from the other end.
+def _match(params: dict[str, Any], sizes: Sequence[Ints], dtype: np.dtype) -> Plan | None:
+    lhs, rhs, out = sizes
+    stride, lhs_dilation, rhs_dilation = (
+        tuple(map(int, params[name])) for name in ("window_strides", "lhs_dilation", "rhs_dilation")
+    )
+    low, ones = tuple(int(low) for low, _ in params["padding"]), (1,) * len(lhs)
+    groups, batch_groups = int(params["feature_group_count"]), int(params["batch_group_count"])
+    (n, c, *lhs_axes), (o, i, *rhs_axes), (out_n, out_c, *out_axes) = params["dimension_numbers"]
+    precision = parse_precision(params["precision"] or "default")
+
+    def geometry(
+        *, x: Ints, w: Ints, y: Ints, stride: Ints, dilation: Ints, mirrored: bool = False
+    ) -> Geometry:
+        """From the spatial sizes of the arrays in each role."""
+        mirrored_low = tuple(span(k, d) - 1 - before for k, d, before in zip(w, dilation, low))
+        return Geometry(
+            input_size=x,
+            output_size=y,
+            kernel_size=w,
+            stride=stride,
+            dilation=dilation,
+            low=mirrored_low if mirrored else low,
+            groups=groups * batch_groups,
+        )
+
+    # lax's own weight gradients contract the leading axis, and have the taps as their output.
+    if batch_groups > 1 or (groups == 1 and c < n and math.prod(out) < math.prod(rhs)):
+        which, axes = Map.WEIGHT_GRAD, ((c, *lhs_axes, n), (i, *rhs_axes, o), (*out_axes, out_n, out_c))
+        if lhs_dilation == ones:
+            found = geometry(x=lhs, y=rhs, w=out, stride=rhs_dilation, dilation=stride)
+        elif rhs_dilation == ones:
+            found = geometry(x=rhs, y=lhs, w=out, stride=lhs_dilation, dilation=stride, mirrored=True)
+        else:
+            return None
+    else:
+        axes = (n, *lhs_axes, c), (*rhs_axes, i, o), (out_n, *out_axes, out_c)
+        if lhs_dilation == ones:
+            which, found = Map.FORWARD, geometry(x=lhs, w=rhs, y=out, stride=stride, dilation=rhs_dilation)
+        elif stride == ones:
+            which = Map.INPUT_GRAD
+            found = geometry(y=lhs, w=rhs, x=out, stride=lhs_dilation, dilation=rhs_dilation, mirrored=True)
+        else:
+            return None
+    swapped = which is Map.WEIGHT_GRAD and lhs_dilation != ones
+    return Plan(Problem(which, found, precision), *axes, dtype, swapped)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def run(plan: Plan, lhs: Array, rhs: Array) -> Array:
+    problem, groups = plan.problem, plan.problem.geometry.groups
+    lhs, rhs = (
+        lhs.astype(plan.dtype).transpose(plan.lhs_axes),
+        rhs.astype(plan.dtype).transpose(plan.rhs_axes),
+    )
+    if plan.swapped:
+        result = mirror_kernel(convolve(problem, rhs, lhs), groups)
+    else:
+        result = convolve(problem, lhs, mirror_kernel(rhs, groups) if problem.map is Map.INPUT_GRAD else rhs)
+    return result.transpose(np.argsort(plan.result_axes))

@@ -1,0 +1,285 @@
+"""Batch normalisation, on one device or pooled over several."""
+
+import functools
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from .._core import checks, xla
+from .._core.autodiff import hand_derived
+from .._core.layout import Layout
+from .._core.masks import keep_real, parse_mask
+from .._core.peers import Peers
+from .._core.sharding import auto_sharded, spec_of, vary_together
+from .moments import Moments, local_moments, pooled_moments
+
+
+class BatchNormStats(NamedTuple):
+    """Batch norm's running mean and variance, each of shape `(C,)`.
+
+    Example:
+        >>> ops.BatchNormStats.init(2).var.tolist()
+        [1.0, 1.0]
+    """
+
+    mean: Array
+    var: Array
+
+    @classmethod
+    def init(cls, channels: int) -> "BatchNormStats":
+        """Mean 0 and variance 1, each of shape `(channels,)`."""
+        channels = checks.as_int("channels", channels, 0)
+        return cls(jnp.zeros(channels), jnp.ones(channels))
+
+
+def batch_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    stats: BatchNormStats | None = None,
+    *,
+    training: bool,
+    decay: ArrayLike = 0.9,
+    eps: ArrayLike = 1e-5,
+    unbiased: bool = False,
+    mask: ArrayLike | None = None,
+    layout: str = "channels_first",
+) -> tuple[Array, BatchNormStats | None]:
+    """Normalises each channel: `y = (x - mean) / sqrt(var + eps) * scale + bias`.
+
+    Args:
+        x: `(N, C, ...)`, or `(N, ..., C)` with channels last.
+        scale: `(C,)`; 1 by default.
+        bias: `(C,)`; 0 by default.
+        stats: The running statistics. Optional in training.
+        training: Whether to use the batch's statistics and update `stats`, or to use `stats`.
+        decay: `running = decay*old + (1-decay)*batch`, so PyTorch's `1 - momentum`.
+        eps: Added to the variance.
+        unbiased: Whether the running variance gets the factor `n / (n-1)`, as in PyTorch.
+        mask: True for the real elements: `(N,)`, `x`'s shape without `C`, or `x`'s rank with 1s.
+            The others count for nothing and get 0, even if they hold NaN.
+        layout: "channels_first", "channels_last", or spelled out, such as "NHWC".
+
+    Returns:
+        `y`, with `x`'s shape and dtype, and the running statistics (`None` for `None`).
+
+    Example:
+        >>> x, stats = jnp.array([[1.0], [3.0]]), ops.BatchNormStats.init(1)
+        >>> y, stats = ops.batch_norm(x, stats=stats, training=True, decay=0.5, eps=0)
+        >>> y.round(3).tolist(), stats.mean.tolist()
+        ([[-1.0], [1.0]], [1.0])
+    """
+    options: dict[str, Any] = {
+        "decay": decay,
+        "eps": eps,
+        "unbiased": unbiased,
+        "mask": mask,
+        "layout": layout,
+    }
+    return sync_batch_norm(x, scale, bias, stats, axis_name=None, training=training, **options)
+
+
+def sync_batch_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    stats: BatchNormStats | None = None,
+    *,
+    axis_name: Hashable | Sequence[Hashable] | None,
+    axis_index_groups: Sequence[Sequence[int]] | None = None,
+    training: bool,
+    decay: ArrayLike = 0.9,
+    eps: ArrayLike = 1e-5,
+    unbiased: bool = False,
+    mask: ArrayLike | None = None,
+    layout: str = "channels_first",
+) -> tuple[Array, BatchNormStats | None]:
+    """`batch_norm` of the batch pooled over a mapped axis, each device weighted by its real elements.
+
+    Args:
+        x: This device's `(N, C, ...)`, or `(N, ..., C)` with channels last.
+        axis_name: An axis of `pmap`, `shard_map` or `vmap`, a tuple of them, or `None` for no pooling.
+        axis_index_groups: Lists of indices along that axis; each list pools on its own.
+        scale, bias, stats, training, decay, eps, unbiased, mask, layout: As for `batch_norm`.
+
+    Returns:
+        This device's `y`, with `x`'s shape and dtype, and running statistics that its peers share.
+
+    Example:
+        >>> def normalise(x):
+        ...     return ops.sync_batch_norm(x, axis_name="devices", training=True, eps=0)[0]
+        >>> jax.vmap(normalise, axis_name="devices")(jnp.array([[[1.0]], [[3.0]]])).round(3).tolist()
+        [[[-1.0]], [[1.0]]]
+    """
+    x, training = checks.as_float_array("x", x), checks.as_flag("training", training)
+    if x.ndim < 2:
+        raise ValueError(f"x must have a batch axis and a channel axis, got shape {x.shape}: try x[:, None]")
+    if axis_name is None and axis_index_groups is not None:
+        raise ValueError(f"axis_index_groups needs an axis_name, got {axis_index_groups!r} and None")
+    order = Layout.parse(layout, x.shape, batched=True)
+    axes = tuple(axis for axis in range(x.ndim) if axis != order.channel_axis(x.ndim))
+    scale, bias = (
+        None if v is None else _vector(n, v, x, order) for n, v in [("scale", scale), ("bias", bias)]
+    )
+    running = _parse_stats(stats, x, order, training)
+    peers = (
+        Peers.parse(axis_name, axis_index_groups) if training and axis_name not in (None, (), []) else None
+    )
+    y, updated = _run(
+        _Options(axes, training, checks.as_flag("unbiased", unbiased), peers),
+        x,
+        scale,
+        bias,
+        running,
+        parse_mask(mask, x.shape, [(0,), axes] if order.batched else [axes]),
+        checks.as_scalar("decay", decay, 0, 1),
+        checks.as_scalar("eps", eps, 0, math.inf),
+    )
+    return y, updated if training else stats
+
+
+def split_stats(stats: Any) -> tuple[Any, Any]:
+    if not isinstance(stats, (tuple, list)) or len(stats) != 2:
+        raise TypeError(f"stats must be a BatchNormStats(mean, var), got {type(stats).__name__}")
+    return stats[0], stats[1]
+
+
+def _vector(name: str, value: Any, x: Array, layout: Layout) -> Array:
+    vector = checks.as_real_array(name, value)
+    hint = layout.hint(x.shape, vector.size) if vector.ndim == 1 else ""
+    checks.require_per_channel(name, vector, layout.channels(x.shape), f"channel of x {x.shape}", hint)
+    return vector
+
+
+def _parse_stats(stats: Any, x: Array, layout: Layout, training: bool) -> BatchNormStats | None:
+    if stats is None:
+        if not training:
+            raise ValueError("training=False needs stats, got None: pass the BatchNormStats from training")
+        return None
+    mean, var = split_stats(stats)
+    parsed = BatchNormStats(_vector("stats.mean", mean, x, layout), _vector("stats.var", var, x, layout))
+    for part in parsed:
+        if training and part.dtype.itemsize < 4:
+            raise TypeError(
+                f"stats must be float32 or wider in training, got {part.dtype}: 16-bit running statistics "
+                "overflow or stop moving"
+            )
+    return parsed
+
+
+class _Options(NamedTuple):
+    axes: tuple[int, ...]  # all but the channel axis
+    training: bool
+    unbiased: bool
+    peers: Peers | None
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(options: _Options, x: Array, *others: Any) -> tuple[Array, BatchNormStats | None]:
+    specs = PartitionSpec(*spec_of(x)), PartitionSpec()
+    return auto_sharded(functools.partial(_compute, options), specs, x, *others)
+
+
+def _compute(
+    options: _Options,
+    x: Array,
+    scale: Array | None,
+    bias: Array | None,
+    stats: BatchNormStats | None,
+    mask: Array | None,
+    decay: Array,
+    eps: Array,
+) -> tuple[Array, BatchNormStats | None]:
+    dtype = checks.wide_dtype(*jax.tree.leaves((x, scale, bias)))
+    shape = tuple(1 if axis in options.axes else size for axis, size in enumerate(x.shape))
+
+    def per_channel(vector: Array | None, default: float = 0) -> Array:
+        return jnp.full(shape, default, dtype) if vector is None else vector.astype(dtype).reshape(shape)
+
+    x, updated = keep_real(mask, x), None
+    if options.training:
+        # `_gradients` accounts for how the moments depend on x.
+        moments = local_moments(lax.stop_gradient(x).astype(dtype), mask, options.axes)
+        moments = pooled_moments(moments, options.peers) if options.peers else moments
+        updated = stats and _update(stats, moments, decay, options.unbiased, x)
+    else:
+        assert stats is not None
+        mean, var = map(per_channel, stats)
+        pivot = xla.rounded_once(mean)
+        moments = Moments(per_channel(None, 1), pivot, mean - pivot, var)
+    var = jnp.where(moments.count > 0, moments.var + eps.astype(dtype), 1)
+    inputs = x, per_channel(scale, 1), per_channel(bias), moments.pivot, moments.offset, var, moments.count
+    if options.peers:  # y differs between peers even where x does not
+        inputs = vary_together(*inputs, options.peers.index())[:-1]  # type: ignore[assignment]
+    y, _, _ = _normalise(options, *vary_together(*inputs))
+    return keep_real(mask, y), updated
+
+
+def _update(
+    stats: BatchNormStats, moments: Moments, decay: Array, unbiased: bool, x: Array
+) -> BatchNormStats:
+    count, pivot, offset, var = (part.ravel() for part in moments)
+
+    def blend(old: Array, batch: Array, defined: Array) -> Array:
+        dtype = checks.wide_dtype(old, x)
+        old, batch, rate = old.astype(dtype), batch.astype(dtype), decay.astype(dtype)
+        return lax.stop_gradient(jnp.where(defined, rate * old + (1 - rate) * batch, old))
+
+    var = var * count / jnp.maximum(count - 1, 1) if unbiased else var
+    return BatchNormStats(
+        blend(stats.mean, pivot + offset, count > 0), blend(stats.var, var, count > int(unbiased))
+    )
+
+
+def _forward(
+    options: _Options,
+    x: Array,
+    scale: Array,
+    bias: Array,
+    pivot: Array,
+    offset: Array,
+    var: Array,
+    count: Array,
+) -> tuple[Array, Array, Array]:
+    """Returns `offset` and `var` too: as outputs they depend on x, which higher derivatives need."""
+    gain = scale * lax.rsqrt(var)
+    return (((x.astype(var.dtype) - pivot) - offset) * gain + bias).astype(x.dtype), offset, var
+
+
+# With c = x - mean and r = var^(-1/2) (eps is in var),  y = c * r * scale + bias.  Summing per channel,
+#
+#     dbias = Σ dy                   dmean = -scale * r * Σ dy
+#     dscale = r * Σ dy c            dvar = -scale * r³ / 2 * Σ dy c
+#
+# and dx = dy * scale * r. In training, mean = Σ x / n and var = Σ c² / n also pass their gradients on:
+#
+#     dx += (dmean + 2 c dvar) / n
+#
+# Each peer holds a copy of the pooled mean and var, so dmean and dvar are first summed over the peers.
+def _gradients(
+    options: _Options, inputs: Sequence[Array], outputs: Sequence[Array], cotangents: Sequence[Array]
+) -> list[Array | None]:
+    (x, scale, _, pivot, _, _, count), (_, offset, var), (dy, dmean, dvar) = inputs, outputs, cotangents
+    wide, dy, r = x.astype(var.dtype), dy.astype(var.dtype), lax.rsqrt(var)
+    dbias = dy.sum(options.axes, keepdims=True)
+    dy_dot_centred = (dy * (wide - xla.unshared(pivot, "dot"))).sum(
+        options.axes, keepdims=True
+    ) - dbias * offset
+    dmean = dmean - dbias * (scale * r)
+    dvar = dvar - dy_dot_centred * (scale * r**3 / 2)
+    dx = dy * (scale * r)
+    if options.training:
+        pooled = options.peers.total(jnp.stack([dmean, dvar])) if options.peers else (dmean, dvar)
+        share = 1 / jnp.maximum(count, 1)
+        slope = pooled[1] * (2 * share)
+        dx += (pooled[0] * share - slope * offset) + (wide - xla.unshared(pivot, "gradient")) * slope
+    return [dx.astype(x.dtype), dy_dot_centred * r, dbias, None, dmean, dvar, None]
+
+
+_normalise = hand_derived(_forward, _gradients)
