@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,6 +44,8 @@ def number(kind: type, low: int, high: float = 2**31 - 1) -> Callable[[str], obj
 
 
 def path(text: str) -> Path:
+    if re.match(r"[a-zA-Z][\w+.-]+://", text):
+        raise argparse.ArgumentTypeError(f"{text} is a URL; give a local path, or mount it as one")
     return Path(text).expanduser()
 
 

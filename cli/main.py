@@ -10,6 +10,7 @@ import jax
 
 from ..models._extra import needs_train_extra
 from .errors import RunError
+from .memory import keep_memory
 from .train import command as train
 
 __all__ = ["main"]
@@ -34,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_flags(parsers.add_parser(name, help=command.SUMMARY, description=command.SUMMARY))
     flags = root.parse_args(argv)
     name = vars(flags).pop("command")
+    if argv is None:  # a caller that passes arguments owns the process
+        keep_memory()
     try:
         with needs_train_extra(f"handgrad {name}"):
             was_interrupted = _COMMANDS[name].run(flags, parsers.choices[name])

@@ -60,7 +60,7 @@ def curves(records: Sequence[Mapping[str, float]], metric: str) -> bytes:
     left, right = figure.subplots(1, 2)
     parts = [name for name in records[-1] if name not in ("step", "loss", metric)] or ["loss"]
     for name in parts:
-        steps, values = zip(*((record["step"], record[name]) for record in records))
+        steps, values = zip(*((record["step"], record[name]) for record in records if name in record))
         left.plot(steps, values, linewidth=0.8, marker="." if len(steps) < 30 else "", label=name)
     left.legend()
     scored = [record for record in records if record.get(metric) is not None]

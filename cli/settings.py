@@ -24,6 +24,7 @@ class Settings:
     channels: int | None
     flip: bool
     width: int | None
+    start_from: Path | None
     options: dict[str, Any]  # the flags that tasks declare, by name
     devices: int | None
     no_sync: bool
@@ -32,7 +33,12 @@ class Settings:
     process_id: int | None
     detect_cluster: bool
 
+    @property
+    def stays_on_this_host(self) -> bool:
+        return (self.coordinator or "").startswith(("127.", "localhost:", "[::1]:"))
+
     def identity(self) -> dict[str, object]:
         """The options that decide the losses, which a resumed run must repeat."""
         names = "model seed batch_size learning_rate decay_steps dtype image_size channels flip width no_sync"
-        return {name: getattr(self, name) for name in names.split()} | self.options
+        start = {"start_from": self.start_from and str(self.start_from)}
+        return {name: getattr(self, name) for name in names.split()} | start | self.options

@@ -1,7 +1,17 @@
-"""Checkpoints, through Orbax. One process writes them, as whole arrays that any device count can load."""
+"""Checkpoints, through Orbax. One process writes them, as whole arrays that any device count can load.
 
+Format 2 is `STEP/learner/`, an Orbax tree with the SHA-256 of each of its files. Format 1 is the tree
+alone, directly in `STEP/`.
+"""
+
+import functools
+import glob
+import hashlib
+import os
 import shutil
 import sys
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,46 +19,71 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from ...models._files import write_atomically
 from ..errors import RunError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEPT = 2
+_ITEM, _SUMS = "learner", "SHA256SUMS"
+
+
+def stored_steps(folder: Path) -> list[int]:
+    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
 
 
 class Checkpoints:
-    """A folder per step. Orbax writes under another name and then renames, so each is whole or absent."""
+    """Orbax writes a step under another name and then renames it, so each is whole or absent."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder.resolve()
+        self._folder = self._for_orbax = folder.resolve()
+        if glob.escape(str(self._folder)) != str(self._folder):
+            # Orbax takes a name such as run[1] for a pattern, finds nothing, and leaves a step unfinished.
+            self._links = tempfile.TemporaryDirectory()
+            self._for_orbax = Path(self._links.name, "checkpoints")
+            self._for_orbax.symlink_to(self._folder)
         me = jax.process_index()
-        alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-        handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-        self._orbax = ocp.Checkpointer(handler, multiprocessing_options=alone)
+        self._alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+        self._handler = _SummingHandler(multiprocessing_options=self._alone)
 
-    def steps(self) -> list[int]:
-        return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdecimal())
+    @functools.cached_property
+    def _manager(self) -> ocp.CheckpointManager:
+        """Made at the first save, as it lists the steps once, and damaged ones must be gone by then."""
+        self._folder.mkdir(exist_ok=True)
+        handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+        handlers.add(_ITEM, ocp.args.PyTreeSave, self._handler)
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=_KEPT,
+            create=False,
+            cleanup_tmp_directories=True,
+            lightweight_initialize=True,  # or damage to an old step's dates would stop the run
+            enable_async_checkpointing=False,  # the caller's thread also checks, and writes the weights
+            multiprocessing_options=self._alone,
+        )
+        return ocp.CheckpointManager(self._for_orbax, options=options, handler_registry=handlers)
 
     def save(self, step: int, tree: Any) -> None:
-        self._folder.mkdir(exist_ok=True)
-        for leftover in self._folder.glob("*.orbax-checkpoint-tmp*"):
-            shutil.rmtree(leftover)
-        content = {"format_version": np.array(FORMAT_VERSION), **_by_name(tree)}
+        content = ocp.args.PyTreeSave({"format_version": np.array(FORMAT_VERSION), **_by_name(tree)})
         try:
-            self._orbax.save(self._folder / str(step), content)
+            self._manager.save(step, args=ocp.args.Composite(**{_ITEM: content}), force=True)
         except ValueError as error:  # as TensorStore reports a full disk
             raise RunError(f"could not write a checkpoint in {self._folder}: {error}") from error
-        for old in self.steps()[:-_KEPT]:
-            # Renamed first, so that a kill leaves no half of a checkpoint under a step's name.
-            shutil.rmtree((self._folder / str(old)).rename(self._folder / f"{old}.orbax-checkpoint-tmp"))
 
-    def restore(self, like: Any) -> tuple[int, Any]:
-        """The newest readable step and its tree, or `(0, like)` if there is no checkpoint."""
+    def restore(self, like: Any, check_format_1: Callable[[int, Any], None]) -> tuple[int, Any]:
+        """The newest sound step and its tree, or `(0, like)` if there is no checkpoint.
+
+        Format 1 has no sums, so `check_format_1(step, tree)` raises if it sees damage.
+        """
         damaged: dict[Path, Exception] = {}
-        for step in reversed(self.steps()):
+        for step in reversed(stored_steps(self._folder)):
             path = self._folder / str(step)
             try:
-                tree = self._read(path, like)
-            except RunError:
+                if (path / _ITEM).exists():
+                    if (path / _ITEM / _SUMS).read_bytes() != _sums(path / _ITEM):
+                        raise ValueError(f"its files do not match their {_SUMS}")
+                    tree = self._read(path / _ITEM, like)
+                else:
+                    check_format_1(step, tree := self._read(path, like))
+            except (RunError, MemoryError):
                 raise
             except Exception as error:  # Orbax's and TensorStore's errors share no base class
                 damaged[path] = error
@@ -59,13 +94,17 @@ class Checkpoints:
                 print(f"{path} is damaged, and is now {path.rename(aside).name}", file=sys.stderr)
             return step, tree
         for path, cause in damaged.items():
-            raise RunError(f"{path} is damaged, and no earlier checkpoint can be read: {str(cause)[:300]}")
+            raise DamagedError(f"{path} is damaged ({str(cause)[:300]}), and no earlier checkpoint is sound")
         return 0, like
 
     def _read(self, path: Path, like: Any) -> Any:
-        content = self._orbax.restore(path)
-        if (version := int(content["format_version"])) != FORMAT_VERSION:
-            raise RunError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}")
+        handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=self._alone)
+        reader = ocp.Checkpointer(handler, multiprocessing_options=self._alone)
+        content = reader.restore(self._for_orbax / path.relative_to(self._folder))
+        if (version := int(content["format_version"])) > FORMAT_VERSION:
+            raise RunError(
+                f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}"
+            )
         expected = _by_name(like)
         for name, leaf in expected.items():
             if np.shape(content[name]) != leaf.shape:
@@ -73,6 +112,29 @@ class Checkpoints:
                     f"{path} is of another model: {name} is {content[name].shape}, not {leaf.shape}"
                 )
         return jax.tree.unflatten(jax.tree.structure(like), [content[name] for name in expected])
+
+
+class DamagedError(RunError):
+    """The folder has checkpoints, and none of them is sound."""
+
+
+class _SummingHandler(ocp.PyTreeCheckpointHandler):
+    """Adds the sums before the rename. Orbax itself does not check the bytes of an array."""
+
+    def finalize(self, directory: Any) -> None:
+        super().finalize(directory)
+        write_atomically(Path(directory, _SUMS), _sums(Path(directory)))
+
+
+def _sums(folder: Path) -> bytes:
+    """As `sha256sum` prints them. File browsers add hidden files, and Orbax's marker comes later."""
+    lines = []
+    for path in sorted(folder.rglob("[!.]*")):
+        if path.is_file() and path.name not in (_SUMS, "commit_success.txt"):
+            with path.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+            lines.append(f"{digest}  {path.relative_to(folder).as_posix()}\n")
+    return os.fsencode("".join(lines))
 
 
 def _by_name(tree: Any) -> dict[str, Any]:

@@ -98,6 +98,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
     add = group(parser, "model")
     add("--width", number(int, 1, 4096), "channels of the first layer")
+    add("--start-from", path, "begin a new run at a run's weights, or a .safetensors file's", metavar="PATH")
     for name, takers in _task_flags().items():
         text = "; ".join(f"{model}: {flag.help}" for model, flag in takers.items())
         flag = next(iter(takers.values()))
@@ -109,7 +110,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--coordinator", address, "the address of process 0", metavar="HOST:PORT")
     add("--num-processes", count, "how many processes share the run")
     add("--process-id", number(int, 0), "this process's number, from 0")
-    add("--detect-cluster", None, "take the three above from Slurm or the TPU pod")
+    add("--detect-cluster", None, "take the three above from Slurm, Open MPI or the TPU pod")
 
 
 def _task_flags() -> dict[str, dict[str, Flag]]:

@@ -4,22 +4,30 @@ import math
 import signal
 import sys
 import threading
+from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import closing, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 from tqdm import tqdm
 
+from ...models._layers import Tensors
 from .. import pictures
 from ..errors import DataError, RunError
 from ..settings import Settings
-from ..tasks import TASKS, Task
-from . import processes, run_folder
-from .batches import Dealer
-from .step import Evaluator, Learner, make_update, replicate
+from ..tasks import TASKS, Batch, Task
+from . import processes, warm_start
+from .background import Worker, load_ahead
+from .batches import Dealer, Hand
+from .evaluation import Evaluator
+from .identity import Identity, progress
+from .run_folder import RunFolder, claim
+from .step import Learner, make_update, snapshot
+
+_LAG = 2  # steps that are queued on the devices while an earlier one's losses are read
 
 
 def train(settings: Settings) -> bool:
@@ -34,45 +42,64 @@ def train(settings: Settings) -> bool:
             params, state = jax.device_get(task.init(jax.random.key(settings.seed)))
         except ValueError as error:
             raise RunError(str(error)) from error
-        identity = settings.identity() | {"data": task.dataset.fingerprint}
+        identity = Identity(settings.identity() | {"data": task.dataset.fingerprint}, task.metadata())
+        team = team.elect(progress(settings.out, identity), is_first=settings.process_id == 0)
         # Never below the default, so that a short run is the start of a longer one and can grow into it.
         decay_steps = max(settings.steps, task.defaults.steps)
-        claim = run_folder.claim(settings.out, identity, decay_steps) if team.index == 0 else nullcontext()
-        with claim as folder:
+        holding = claim(settings.out, identity, decay_steps) if team.index == team.leader else nullcontext()
+        with holding as folder:
             return _Run(task, team, folder, params, state).finish()
 
 
+class _Report(NamedTuple):
+    """What a step that may still be running will tell."""
+
+    step: int
+    losses: Tensors
+    stop: Array
+    to_save: Learner | None
+
+
 class _Run:
-    """Every process takes the same path through it. Only process 0 has a `folder`, and prints."""
+    """Every process takes the same path through it. Only the leader has a `folder`, and prints."""
 
     def __init__(
-        self, task: Task, team: processes.Team, folder: run_folder.RunFolder | None, params: Any, state: Any
+        self, task: Task, team: processes.Team, folder: RunFolder | None, params: Any, state: Any
     ) -> None:
         self.task, self.team, self.folder, self.settings = task, team, folder, task.settings
-        self.decay_steps = int(team.from_first(np.int32(folder.identity["decay_steps"] if folder else 0)))
+        self.decay_steps = int(team.from_leader(np.int32(folder.decay_steps if folder else 0)))
         optimizer = task.optimizer(self.decay_steps)
         step, learner = 0, Learner(params, state, jax.device_get(jax.jit(optimizer.init)(params)))
         if folder:
-            step, learner = folder.resume(learner)
-        self.step = self.saved_step = int(team.from_first(np.int32(step)))
-        self.learner = replicate(team.from_first(learner), team.local_devices)
+            step, learner = folder.resume(learner, self.settings.steps)
+            if step == 0 and (source := self.settings.start_from):
+                params, state, new = warm_start.take_over(source, params, state)
+                learner = learner._replace(params=params, state=state)
+                self._say(
+                    f"Starting from the weights of {source}" + f", but for {', '.join(new)}" * bool(new)
+                )
+        self.step = int(team.from_leader(np.int32(step)))
+        self.learner = team.replicate(team.from_leader(learner))
         self.dealer = Dealer(task.dataset, team, self.settings.seed, task.noise_size, self.settings.flip)
         self.update, self.evaluator = make_update(task, optimizer), Evaluator(task, self.dealer)
+        self.unread = deque[_Report]()
+        self.saver, self.painter = Worker(), Worker()
         self.score: float | None = None
+        self.examples: tuple[Batch, np.ndarray] | None = None
 
     def finish(self) -> bool:
         self._introduce()
-        if self.step >= self.settings.steps:
-            self._say(f"This run has already reached step {self.step}. A larger --steps continues it.")
-            self._evaluate()
-        with _stop_requests() as stop:
-            try:
-                self._take_steps(stop)
-            except DataError:
-                self._save()  # so that the run resumes here once the file is mended
-                raise
-            self._save()
-            self._draw_curves()
+        with _stop_requests() as stop, self.saver, self.painter:
+            if self.step >= self.settings.steps:
+                self._say(f"This run has already reached step {self.step}. A larger --steps continues it.")
+                self._evaluate()
+            else:
+                try:
+                    self._take_steps(stop)
+                except DataError:
+                    self._save_last()  # so that the run resumes here once the file is mended
+                    raise
+            self._save_last()
         if self.step < self.settings.steps:
             self._say(f"Interrupted, and saved at step {self.step}. The same command resumes the run.")
             return False
@@ -83,66 +110,96 @@ class _Run:
         return True
 
     def _take_steps(self, stop: threading.Event) -> None:
-        settings, metric = self.settings, self.task.metric
-        if self.step >= settings.steps:
-            return
+        settings, team = self.settings, self.team
+
+        def load(step: int) -> Hand:
+            return team.scatter(self.dealer.training(step, settings.batch_size))
+
+        # A request to stop travels with the gradients, so that all processes stop at the same step.
+        votes = [team.scatter(np.full(team.local_devices, vote, np.float32)) for vote in (0, 1)]
         pause = 0.1 if sys.stderr.isatty() else 10
-        bar = tqdm(
+        self.bar = tqdm(
             total=settings.steps, initial=self.step, unit="step", mininterval=pause, disable=not self.folder
         )
-        with bar, ThreadPoolExecutor(1) as reader:
-            upcoming = reader.submit(self.dealer.training, self.step, settings.batch_size)
-            while self.step < settings.steps:
-                batch = upcoming.result()
-                upcoming = reader.submit(self.dealer.training, self.step + 1, settings.batch_size)
-                # The request travels with the gradients, so that all processes stop at the same step.
-                votes = np.full(self.team.local_devices, stop.is_set(), np.float32)
-                self.learner, *results = self.update(self.learner, batch, votes)
-                losses, stopping = jax.device_get(results)
+        hands = load_ahead(load, range(self.step, settings.steps), self.dealer.threads)
+        with self.bar, closing(hands):
+            for hand in hands:
+                self.learner, losses, voted = self.update(self.learner, hand, votes[stop.is_set()])
+                jax.copy_to_host_async((losses, voted))
                 self.step += 1
-                record = {"step": self.step, "loss": None} | {name: float(x) for name, x in losses.items()}
-                if not math.isfinite(losses["loss"]):
-                    raise self._diverged(f"the loss is non-finite ({losses['loss']})")
-                try:
-                    if is_scored := self.step == settings.steps or self.step % settings.eval_every == 0:
-                        record[metric] = self._evaluate()
-                finally:
-                    if self.folder:
-                        self.folder.log(record)
-                scored = "" if self.score is None else f", {metric} {self.score:.3f}"
-                bar.set_postfix_str(f"loss {losses['loss']:.3f}{scored}", refresh=False)
-                bar.update()
-                if stopping or self.step == settings.steps:
+                is_saved = self.folder and self.step % settings.checkpoint_every == 0
+                to_save = snapshot(self.learner) if is_saved and self.step < settings.steps else None
+                self.unread.append(_Report(self.step, losses, voted, to_save))
+                stopping = self._read_reports(leave=0 if self._is_scored(self.step) else _LAG)
+                if stopping or (team.processes == 1 and stop.is_set()):
                     return
-                if self.step % settings.checkpoint_every == 0:
-                    self._save()
-                if is_scored:
-                    self._draw_curves()
+
+    def _is_scored(self, step: int) -> bool:
+        return step == self.settings.steps or step % self.settings.eval_every == 0
+
+    def _read_reports(self, leave: int) -> bool:
+        """Logs, scores and saves all steps but the last `leave`. Returns whether one had a vote to stop."""
+        stopping = False
+        while len(self.unread) > leave:
+            report = self.unread.popleft()
+            losses = {name: float(x) for name, x in report.losses.items()}
+            record: dict[str, Any] = {"step": report.step, "loss": None} | losses
+            self.saver.check()
+            if not math.isfinite(losses["loss"]):
+                self.saver.wait()
+                raise self._diverged(f"the loss is non-finite ({losses['loss']})", report.step)
+            try:
+                if self._is_scored(report.step):
+                    record[self.task.metric] = self._evaluate()
+            finally:
+                if self.folder:
+                    self.folder.log(record)
+            if report.to_save:
+                self.saver.start(self._save, report.step, report.to_save)
+            if self._is_scored(report.step) and report.step < self.settings.steps:
+                self._start_drawing()
+            scored = "" if self.score is None else f", {self.task.metric} {self.score:.3f}"
+            self.bar.set_postfix_str(f"loss {losses['loss']:.3f}{scored}", refresh=False)
+            self.bar.update()
+            stopping |= bool(report.stop)
+        return stopping
 
     def _evaluate(self) -> float | None:
-        score, examples = self.evaluator.score(self.learner), self.evaluator.examples(self.learner)
-        if self.folder:
-            self.folder.save_picture("samples.png", self.task.picture(*examples))
+        score = self.evaluator.score(self.learner)
         self.score = score if math.isfinite(score) else None  # JSON has no NaN
+        if self.folder:
+            self.examples = self.evaluator.examples(self.learner)
         return self.score
 
-    def _save(self) -> None:
+    def _save_last(self) -> None:
+        self._read_reports(leave=0)
         if self.folder and self.step:
-            learner = jax.device_get(self.learner)
-            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(learner)):
-                raise self._diverged("the weights or their statistics are non-finite")
-            if self.step > self.saved_step:
-                self.folder.save_checkpoint(self.step, learner)
-                self.saved_step = self.step
-            self.folder.save_weights(learner, self.task.metadata() | {"step": str(self.step)})
+            self.saver.start(self._save, self.step, self.learner)
+            self.saver.wait()
+            self._start_drawing()
+            self.painter.wait()
 
-    def _draw_curves(self) -> None:
-        if self.folder and self.folder.records:
-            self.folder.save_picture("loss.png", pictures.curves(self.folder.records, self.task.metric))
+    def _save(self, step: int, learner: Learner) -> None:
+        assert self.folder
+        learner = jax.device_get(learner)
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(learner)):
+            raise self._diverged("the weights or their statistics are non-finite", step)
+        self.folder.save(step, learner, self.task.metadata())
 
-    def _diverged(self, cause: str) -> RunError:
-        kept = f"The last good checkpoint, of step {self.saved_step}, is kept. " if self.saved_step else ""
-        return RunError(f"{cause} at step {self.step}. {kept}Try a lower --learning-rate, with a new --out.")
+    def _start_drawing(self) -> None:
+        def draw(folder: RunFolder, examples: Any, records: list[dict[str, Any]]) -> None:
+            if examples:
+                folder.save_picture("samples.png", self.task.picture(*examples))
+            if records:
+                folder.save_picture("loss.png", pictures.curves(records, self.task.metric))
+
+        if self.folder:
+            self.painter.start(draw, self.folder, self.examples, list(self.folder.records))
+
+    def _diverged(self, cause: str, step: int) -> RunError:
+        saved = self.folder.saved_step if self.folder else 0
+        kept = f"The last good checkpoint, of step {saved}, is kept. " if saved else ""
+        return RunError(f"{cause} at step {step}. {kept}Try a lower --learning-rate, with a new --out.")
 
     def _introduce(self) -> None:
         data, team = self.task.dataset, self.team

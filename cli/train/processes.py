@@ -1,9 +1,10 @@
 """Sets up devices, and joins the other processes of a run."""
 
 import contextlib
+import os
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import jax
@@ -12,28 +13,57 @@ from jax.experimental import multihost_utils
 
 from ..errors import RunError
 from ..settings import Settings
+from . import gpus
 
 Tree = TypeVar("Tree")
 
+AXIS = "devices"
 # A process that stays silent for this long ends the run in all the others.
 HEARTBEAT_SECONDS = 30
 
 
 @dataclass(frozen=True)
 class Team:
-    """This process's place in the run. Process 0 alone reads and writes `--out`."""
+    """This process's place in the run. The leader alone writes `--out`."""
 
     index: int
     processes: int
     local_devices: int
+    leader: int = 0
 
     @property
     def devices(self) -> int:
         return self.processes * self.local_devices
 
-    def from_first(self, tree: Tree) -> Tree:
-        """Process 0's arrays, in every process."""
-        return tree if self.processes == 1 else multihost_utils.broadcast_one_to_all(tree)
+    @property
+    def mesh(self) -> jax.sharding.Mesh:
+        """Of this process's devices."""
+        return jax.sharding.Mesh(np.array(jax.local_devices()[: self.local_devices]), (AXIS,))
+
+    def replicate(self, tree: Tree) -> Tree:
+        """Places it as an update returns it, so that the second step does not compile again."""
+        return jax.device_put(tree, jax.NamedSharding(self.mesh, jax.P()))
+
+    def scatter(self, tree: Tree) -> Tree:
+        """Sends a row of each array to each of this process's devices."""
+        return jax.device_put(tree, jax.NamedSharding(self.mesh, jax.P(AXIS)))
+
+    def gather(self, x: np.ndarray) -> np.ndarray:
+        """Every process's array, along a new first axis."""
+        return x[None] if self.processes == 1 else multihost_utils.process_allgather(x)
+
+    def elect(self, stored_step: int, is_first: bool) -> "Team":
+        """The process whose disk holds most of the run leads it; or else that of `--process-id 0`.
+
+        `index` will not do. A TPU pod numbers its hosts by their chips, and may do so anew at each start.
+        """
+        offers = self.gather(np.array([stored_step, is_first, -self.index], np.int32))
+        return replace(self, leader=-max(offers.tolist())[-1])
+
+    def from_leader(self, tree: Tree) -> Tree:
+        if self.processes == 1:
+            return tree
+        return multihost_utils.broadcast_one_to_all(tree, is_source=self.index == self.leader)
 
     def require_same(self, facts: dict[str, object]) -> None:
         if self.processes > 1:
@@ -52,6 +82,8 @@ class Team:
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if self.processes == 1 or not any(word in str(error).lower() for word in ("gloo", "nccl")):
                 raise
+            if "duplicate gpu" in str(error).lower():
+                raise RunError(f"two processes took one GPU: give each --devices N ({error})") from error
             raise RunError(
                 f"lost touch with another process; start them all again to resume ({error})"
             ) from error
@@ -64,6 +96,8 @@ def join(settings: Settings) -> Team:
     if settings.coordinator or settings.detect_cluster:
         _connect(settings)
     available, processes = jax.local_device_count(), jax.process_count()
+    if processes > 1 and not jax.distributed.is_initialized():
+        raise RunError(f"this host is one of {processes} in a pod: run on each with --detect-cluster")
     wanted = settings.devices or available
     if wanted > available or (wanted < available and processes > 1):
         backend = jax.default_backend()
@@ -79,19 +113,25 @@ def join(settings: Settings) -> Team:
 
 
 def _connect(settings: Settings) -> None:
-    # JAX would listen on every interface, even for a run that stays on this machine.
-    is_loopback = (settings.coordinator or "").startswith(("127.", "localhost:", "[::1]:"))
+    # That service would take SIGTERM for itself, and nothing would end the processes until the loop does.
+    jax.config.update("jax_enable_preemption_service", False)
+    own_gpus = gpus.of_this_process(settings)
     try:
         jax.distributed.initialize(
             settings.coordinator,
             settings.num_processes,
             settings.process_id,
+            local_device_ids=own_gpus,
             cluster_detection_method=None if settings.detect_cluster else "deactivate",
-            coordinator_bind_address=settings.coordinator if is_loopback else None,
+            # JAX would listen on every interface, even for a run that stays on this machine.
+            coordinator_bind_address=settings.coordinator if settings.stays_on_this_host else None,
             heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
         )
     except (ValueError, RuntimeError) as error:
         raise RunError(f"could not join the other processes: {error}") from error
+    if not own_gpus and gpus.place_on_host(settings) == (0, 1) and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
+        for vendor in ("cuda", "rocm"):  # alone with GPUs that could not be counted, of which JAX took one
+            jax.config.update(f"jax_{vendor}_visible_devices", "all")
     if jax.default_backend() == "cpu":
         # On JAX 0.12, a collective deadlocks unless all processes compiled the very same text. A program
         # from the cache differs, and so does one traced from another script or install folder.

@@ -5,5 +5,6 @@ import sys
 from .cli import main
 
 if __name__ == "__main__":
-    arguments = sys.argv[1:]
-    sys.exit(main(arguments if arguments[:1] == ["train"] else ["train", *arguments]))
+    if sys.argv[1:2] != ["train"]:
+        sys.argv.insert(1, "train")
+    sys.exit(main())

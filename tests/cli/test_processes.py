@@ -1,45 +1,74 @@
+import os
 import socket
+from types import SimpleNamespace
 
 import jax
+import numpy as np
 import pytest
 
-DIE_BEFORE_STEP_7 = """
-import os, signal
-from handgrad.cli.train.batches import Dealer
-training = Dealer.training
-Dealer.training = lambda self, step, size: (
-    os.kill(os.getpid(), signal.SIGKILL) if step == 6 else training(self, step, size)
-)
+from handgrad.cli.train import checkpoints, gpus
+from handgrad.cli.train.processes import Team
+
+# Waits for the other process's checkpoint, which is written while the steps go on.
+DIE_AFTER_STEP_4 = """
+import os, signal, time
+from handgrad.cli.train.evaluation import Evaluator
+def die(*_):
+    while not os.path.exists({checkpoint!r}):
+        time.sleep(0.05)
+    os.kill(os.getpid(), signal.SIGKILL)
+Evaluator.score = die
 """
 
 
-def run_pair(command, flags, out, second_flags="", second_prelude=""):
-    """Two processes of two devices. The second one's `--out` shows that it needs no shared disk."""
+def run_pair(command, flags, outs, second_flags="", second_prelude=""):
+    """Two processes of two devices, with a folder each, as on hosts that share no disk."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         flags += f" --devices 2 --num-processes 2 --coordinator 127.0.0.1:{probe.getsockname()[1]}"
-    first = command.start(f"{flags} --process-id 0", out)
-    second = command.start(f"{flags} --process-id 1 {second_flags}", out / "unused", second_prelude)
+    first = command.start(f"{flags} --process-id 0", outs[0])
+    second = command.start(f"{flags} --process-id 1 {second_flags}", outs[1], second_prelude)
     return command.finish(first), command.finish(second)
 
 
 def test_when_one_process_dies_the_other_stops_and_a_restart_matches_one_process(command, unbroken, tmp_path):
-    flags = f"{unbroken.flags} --checkpoint-every 2"
-    (status, output), _ = run_pair(command, flags, tmp_path, second_prelude=DIE_BEFORE_STEP_7)
+    """At the restart the processes have swapped hosts, so the run is on the second one's disk."""
+    flags, out, unused = f"{unbroken.flags} --checkpoint-every 4", tmp_path / "out", tmp_path / "unused"
+    prelude = DIE_AFTER_STEP_4.format(checkpoint=str(out / "checkpoints" / "4"))
+    (status, output), _ = run_pair(command, flags, (out, unused), second_prelude=prelude)
     assert status != 0 and "Traceback" not in output, output
-    assert 4 <= len(command.losses(tmp_path)) < 8, output
+    assert checkpoints.stored_steps(out / "checkpoints") == [4], output
 
-    (status, output), (second_status, second_output) = run_pair(command, flags, tmp_path)
-    assert (status, second_status) == (0, 0), output + second_output
-    assert "4 cpu devices in 2 processes" in output and "Resuming from step" in output
-    for record, expected in zip(command.records(tmp_path), command.records(unbroken.out), strict=True):
+    (first_status, first_output), (status, output) = run_pair(command, flags, (unused, out))
+    assert (first_status, status) == (0, 0), first_output + output
+    assert "4 cpu devices in 2 processes" in output and "Resuming from step 4" in output
+    for record, expected in zip(command.records(out), command.records(unbroken.out), strict=True):
         assert record == pytest.approx(expected, rel=1e-4)
-    assert not (tmp_path / "unused").exists()
+    assert not unused.exists()
 
 
 def test_processes_with_different_flags_are_refused(command, unbroken, tmp_path):
-    (first, output), (second, second_output) = run_pair(command, unbroken.flags, tmp_path, "--seed 1")
+    (first, output), (second, second_output) = run_pair(command, unbroken.flags, [tmp_path] * 2, "--seed 1")
     assert first != 0 and second != 0 and "disagree on seed" in output + second_output
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    """A host with no GPU and no launcher, on which `initialize` records its options and reaches nothing."""
+    mock = SimpleNamespace(calls=[], config={}, fails=True)
+
+    def initialize(*_, **options):
+        mock.calls.append(options | mock.config)
+        if mock.fails:
+            raise ValueError("no cluster")
+
+    for name in os.environ:
+        if name.startswith(("SLURM_", "OMPI_", "JAX_LOCAL")) or name.endswith("_VISIBLE_DEVICES"):
+            monkeypatch.delenv(name)
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    monkeypatch.setattr(jax.config, "update", mock.config.__setitem__)
+    monkeypatch.setattr(gpus, "_installed", lambda: 0)
+    return mock
 
 
 @pytest.mark.parametrize(
@@ -49,13 +78,75 @@ def test_processes_with_different_flags_are_refused(command, unbroken, tmp_path)
         ("--coordinator 127.0.0.1:9 --num-processes 2 --process-id 0", "deactivate", "127.0.0.1:9"),
     ],
 )
-def test_a_cluster_is_detected_only_on_request(command, tmp_path, monkeypatch, flags, method, bound):
-    calls = []
+def test_a_cluster_is_detected_only_on_request(command, cluster, tmp_path, flags, method, bound):
+    assert command.run("dcgan --data absent", tmp_path) == 1 and cluster.calls == []
+    assert command.run(f"dcgan {flags}", tmp_path) == 1
+    [call] = cluster.calls
+    assert (call["cluster_detection_method"], call["coordinator_bind_address"]) == (method, bound)
+    assert call["jax_enable_preemption_service"] is False  # it would swallow SIGTERM
 
-    def initialize(*_, **options):
-        calls.append((options["cluster_detection_method"], options["coordinator_bind_address"]))
-        raise ValueError("no cluster")
 
-    monkeypatch.setattr(jax.distributed, "initialize", initialize)
-    assert command.run("dcgan --data absent", tmp_path) == 1 and calls == []
-    assert command.run(f"dcgan {flags}", tmp_path) == 1 and calls == [(method, bound)]
+HERE = "--coordinator 127.0.0.1:9 --num-processes 2 --process-id 1"
+ELSEWHERE = "--coordinator host.invalid:9 --num-processes 8 --process-id 5"
+ONE_TASK = "SLURM_NTASKS=2 SLURM_LOCALID=0 SLURM_STEP_TASKS_PER_NODE=1(x2)"
+TWO_TASKS = "SLURM_NTASKS=4 SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=2(x2)"
+MPI = "OMPI_COMM_WORLD_LOCAL_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=3"
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment", "expected"),
+    [
+        (HERE, "", [4, 5, 6, 7]),
+        (f"{HERE} --devices 2", "", [2, 3]),
+        (f"{HERE} --devices 1", "CUDA_VISIBLE_DEVICES=6,7", [1]),
+        (HERE, "CUDA_VISIBLE_DEVICES=4,5,6,7", [0, 1, 2, 3]),
+        (HERE, "JAX_LOCAL_DEVICE_IDS=3", None),
+        (ELSEWHERE, TWO_TASKS, None),
+        (f"{ELSEWHERE} --devices 2", "", [2, 3]),
+        (f"{ELSEWHERE} --devices 1", "CUDA_VISIBLE_DEVICES=5", [0]),
+        ("--detect-cluster", ONE_TASK, list(range(8))),
+        ("--detect-cluster --devices 2", ONE_TASK, [0, 1]),
+        ("--detect-cluster", f"{TWO_TASKS} CUDA_VISIBLE_DEVICES=0,1,2,3 SLURM_GPUS_ON_NODE=4", [2, 3]),
+        ("--detect-cluster", f"{TWO_TASKS} CUDA_VISIBLE_DEVICES=0,1 SLURM_GPUS_PER_TASK=2", [0, 1]),
+        ("--detect-cluster", f"{TWO_TASKS} CUDA_VISIBLE_DEVICES=1", [0]),
+        ("--detect-cluster", f"{ONE_TASK} {MPI}", [6, 7]),
+    ],
+)
+def test_each_of_a_hosts_8_gpus_has_one_process(
+    command, cluster, tmp_path, monkeypatch, flags, environment, expected
+):
+    monkeypatch.setattr(gpus, "_installed", lambda: 8)
+    for assignment in environment.split():
+        monkeypatch.setenv(*assignment.split("="))
+    assert command.run(f"dcgan {flags}", tmp_path) == 1
+    assert cluster.calls[0]["local_device_ids"] == expected
+
+
+def test_a_nodes_only_task_takes_all_gpus_even_uncounted(command, cluster, tmp_path, monkeypatch):
+    cluster.fails = False
+    for assignment in ONE_TASK.split():
+        monkeypatch.setenv(*assignment.split("="))
+    assert command.run("dcgan --detect-cluster --data absent", tmp_path) == 1
+    assert cluster.config["jax_cuda_visible_devices"] == "all"
+
+
+def test_a_pods_host_that_did_not_join_is_refused(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(jax, "process_count", lambda: 4)
+    assert command.run("dcgan", tmp_path) == 1 and "--detect-cluster" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("stored_steps", "first", "leader"),
+    [((0, 0, 0), 2, 2), ((0, 0, 0), None, 0), ((0, 6, 0), 2, 1), ((6, 6, 6), 1, 1), ((2, 0, 6), None, 2)],
+)
+def test_the_leader_is_the_host_with_the_run_whatever_its_index(monkeypatch, stored_steps, first, leader):
+    offers = {}
+
+    def gather(team, offer):
+        offers[team.index] = offer
+        return np.array(list(offers.values()))
+
+    monkeypatch.setattr(Team, "gather", gather)
+    for _ in range(2):  # after one round, every offer is in
+        teams = [Team(i, 3, 4).elect(step, i == first) for i, step in enumerate(stored_steps)]
+    assert [team.leader for team in teams] == [leader] * 3

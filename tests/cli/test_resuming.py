@@ -1,6 +1,7 @@
 import json
 import shutil
 import signal
+import threading
 from pathlib import Path
 
 import filelock
@@ -10,8 +11,13 @@ import pytest
 from PIL import Image
 
 from handgrad.cli.data import folders
+from handgrad.cli.errors import RunError
 from handgrad.cli.train import batches, checkpoints
-from handgrad.models import load_weights, unet
+from handgrad.cli.train.identity import weights_metadata
+from handgrad.cli.train.run_folder import RunFolder
+from handgrad.cli.train.step import Learner
+from handgrad.cli.train.warm_start import take_over
+from handgrad.models import load_weights, save_weights, unet
 
 FIXTURES = Path(__file__).parents[1] / "models" / "fixtures"
 
@@ -23,6 +29,17 @@ def kill(event, arguments):
         os.kill(os.getpid(), signal.SIGKILL)
 sys.addaudithook(kill)
 """
+KEPT = f"unet --width 2 --depth 1 --devices 1 --batch-size 4 --learning-rate 1 --data {FIXTURES / 'data.npz'}"
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 0x40
+    path.write_bytes(content)
+
+
+def largest_file(folder):
+    return max((path for path in folder.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
 
 
 def contents(folder):
@@ -44,7 +61,7 @@ def test_a_run_killed_while_saving_resumes_to_the_same_bits(command, unbroken, t
     flags = f"{unbroken.flags} --devices 1 --checkpoint-every 2"
     status, output = command.finish(command.start(flags, tmp_path, KILL_WHILE_SAVING))
     assert status == -signal.SIGKILL, output
-    assert len(command.losses(tmp_path)) == 4 and len(list((tmp_path / "checkpoints").glob("4.*"))) == 1
+    assert len(command.losses(tmp_path)) >= 4 and len(list((tmp_path / "checkpoints").glob("4.*"))) == 1
     with (tmp_path / "metrics.jsonl").open("a") as log:
         log.write('{"step": 5, "lo')
     assert command.run(flags, tmp_path) == 0
@@ -54,7 +71,7 @@ def test_a_run_killed_while_saving_resumes_to_the_same_bits(command, unbroken, t
 
 def test_ctrl_c_saves_and_the_run_resumes_on_four_devices(command, unbroken, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        before_step(patch, 3, lambda batch: signal.raise_signal(signal.SIGINT) or batch)
+        before_step(patch, 6, lambda hand: signal.raise_signal(signal.SIGINT) or hand)
         assert command.run(f"{unbroken.flags} --devices 1", tmp_path) == 130
     stopped = len(command.losses(tmp_path))
     assert stopped < 8 and (tmp_path / "checkpoints" / str(stopped)).is_dir()
@@ -65,15 +82,15 @@ def test_ctrl_c_saves_and_the_run_resumes_on_four_devices(command, unbroken, tmp
 def test_a_non_finite_loss_keeps_the_last_good_checkpoint(command, unbroken, tmp_path, monkeypatch, capsys):
     flags = f"{unbroken.flags} --devices 1 --checkpoint-every 2"
     with monkeypatch.context() as patch:
-        before_step(patch, 6, lambda batch: batch._replace(images=batch.images * np.nan))
+        before_step(patch, 6, lambda batch: batch._replace(noise=batch.noise * np.nan))
         assert command.run(flags, tmp_path) == 1
     assert "non-finite (nan) at step 6. The last good checkpoint, of step 4" in capsys.readouterr().err
     assert command.losses(tmp_path) == unbroken.losses[:5]
 
     # With that checkpoint damaged too, the one before it serves.
-    (tmp_path / "checkpoints" / "4" / "manifest.ocdbt").write_bytes(b"")
+    flip_a_bit(largest_file(tmp_path / "checkpoints" / "4"))
     assert command.run(flags, tmp_path) == 0
-    assert "Resuming from step 2" in capsys.readouterr().out
+    assert "Resuming from step 2" in capsys.readouterr().out and (tmp_path / "checkpoints/4.damaged").is_dir()
     assert command.losses(tmp_path) == unbroken.losses
 
 
@@ -130,19 +147,111 @@ def test_a_finished_run_is_never_rolled_back(command, unbroken, capsys):
 def test_a_later_format_is_refused(command, unbroken, tmp_path, monkeypatch, capsys):
     out = shutil.copytree(unbroken.out, tmp_path / "out")
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "FORMAT_VERSION", 2)
+        patch.setattr(checkpoints, "FORMAT_VERSION", 3)
         checkpoints.Checkpoints(out / "checkpoints").save(9, {})
     assert command.run(unbroken.flags, out) == 1
-    assert "format version 2" in capsys.readouterr().err
+    assert "format version 3" in capsys.readouterr().err
 
 
-def test_the_kept_checkpoint_of_format_1_resumes(command, tmp_path):
-    """Never regenerate the fixtures: a new format adds its own beside them."""
-    out = shutil.copytree(FIXTURES / "run-v1", tmp_path / "out")
-    flags = "unet --width 2 --depth 1 --devices 1 --batch-size 4 --learning-rate 1 --steps 5"
-    assert command.run(f"{flags} --data {FIXTURES / 'data.npz'}", out) == 0
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_kept_checkpoints_resume(command, tmp_path, version):
+    """Never regenerate the fixtures: a new format adds its own beside them. Both hold the same run."""
+    out = shutil.copytree(FIXTURES / f"run-v{version}", tmp_path / "run[1] é")
+    assert command.run(f"{KEPT} --steps 5 --checkpoint-every 4", out) == 0
     expected = json.loads((FIXTURES / "expected-v1.json").read_text())
     assert command.losses(out) == pytest.approx(expected["losses"], rel=1e-5)
+    assert sorted(path.name for path in (out / "checkpoints").iterdir()) == ["4", "5"]
+    assert checkpoints.Checkpoints(out / "checkpoints").restore({}, None)[0] == 5
+
+
+def test_a_flipped_bit_in_any_file_of_a_checkpoint_sets_it_aside(tmp_path):
+    weights = np.random.default_rng(0).standard_normal(5000, np.float32)
+    store = checkpoints.Checkpoints(tmp_path / "whole")
+    for step in (1, 2):
+        store.save(step, {"w": weights * step})
+    victims = [path.relative_to(tmp_path / "whole") for path in contents(tmp_path / "whole" / "2")]
+    for number, victim in enumerate(victims):
+        folder = shutil.copytree(tmp_path / "whole", tmp_path / str(number))
+        flip_a_bit(folder / victim)
+        (folder / "1" / "learner" / ".DS_Store").touch()
+        store = checkpoints.Checkpoints(folder)
+        step, tree = store.restore({"w": weights}, None)
+        holds_dates_only = victim.name in ("_CHECKPOINT_METADATA", "commit_success.txt")
+        assert step == 1 + holds_dates_only and (folder / "2.damaged").exists() != holds_dates_only
+        np.testing.assert_array_equal(tree["w"], weights * step)
+        if holds_dates_only:
+            store.save(3, tree)
+            assert checkpoints.stored_steps(folder) == [2, 3]
+
+
+def test_a_checkpoint_of_format_1_is_checked_against_the_weights(command, tmp_path, capsys):
+    out = shutil.copytree(FIXTURES / "run-v1", tmp_path / "out")
+    params, state = load_weights(out / "model.safetensors")
+    name = min(params)
+    save_weights(out / "model.safetensors", params | {name: params[name] + 1}, state, {"step": "2"})
+    assert command.run(f"{KEPT} --steps 5", out) == 1
+    assert f"its {name} differs" in capsys.readouterr().err and (out / "checkpoints" / "2").is_dir()
+
+
+@pytest.mark.parametrize("lost", ["checkpoints", "checkpoints/8", "run.json"])
+def test_a_trained_model_that_cannot_resume_is_left_alone(command, unbroken, tmp_path, capsys, lost):
+    out = shutil.copytree(unbroken.out, tmp_path / "out")
+    (out / lost).rename(tmp_path / "lost")
+    before = contents(out)
+    assert command.run(unbroken.flags, out) == 1
+    assert f"--start-from {out}" in capsys.readouterr().err and contents(out) == before
+
+
+def test_weights_never_go_back_to_an_earlier_checkpoint(tmp_path):
+    def learner(step):
+        return Learner({"w": np.full(3, step, np.float32)}, {}, ())
+
+    folder = RunFolder(tmp_path, 100)
+    for step in (2, 8):
+        folder.save(step, learner(step), {})
+    shutil.rmtree(tmp_path / "checkpoints" / "8")
+    folder = RunFolder(tmp_path, 100)
+    with pytest.raises(RunError, match="give --steps 8 or more"):
+        folder.resume(learner(0), last_step=7)
+    assert folder.resume(learner(0), last_step=9)[0] == 2
+    for step, in_the_file in ((4, 8), (9, 9)):
+        folder.save(step, learner(step), {})
+        assert load_weights(tmp_path / "model.safetensors")[0]["w"][0] == in_the_file
+
+
+def test_other_classes_are_named_and_a_new_run_goes_on_from_the_weights(command, tmp_path, capsys):
+    """As if the run's masks had been read as 9 classes."""
+    out = shutil.copytree(FIXTURES / "run-v1", tmp_path / "out")
+    params, state = load_weights(out / "model.safetensors")
+    head = [name for name, x in params.items() if len(x) == 1]
+    wide = {name: np.repeat(params[name], 9, axis=0) for name in head}
+    metadata = weights_metadata(out) | {"classes": json.dumps(list("012345678"))}
+    save_weights(out / "model.safetensors", params | wide, state, metadata)
+    assert command.run(KEPT, out) == 1
+    error = capsys.readouterr().err
+    assert 'classes changed from ["0", "1", "2", ..., "6", "7", "8"] (9 in all) to' in error
+
+    assert command.run(f"{KEPT} --steps 1 --learning-rate 0 --start-from {out}", tmp_path / "new") == 0
+    assert f"but for {', '.join(head)}" in capsys.readouterr().out
+    started = load_weights(tmp_path / "new" / "model.safetensors")[0]
+    assert sorted(name for name in params if not np.array_equal(params[name], started[name])) == sorted(head)
+    with pytest.raises(RunError, match="another model"):
+        take_over(out, {name: np.zeros((7, *x.shape[1:])) for name, x in params.items()}, state)
+
+
+def test_a_save_does_not_hold_up_the_steps_and_a_failed_one_ends_the_run(
+    command, tmp_path, monkeypatch, capsys
+):
+    went_on, log = threading.Event(), RunFolder.log
+
+    def fail_late(*_):
+        assert went_on.wait(60)
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(RunFolder, "log", lambda self, r: log(self, r) or (r["step"] == 7 and went_on.set()))
+    monkeypatch.setattr(checkpoints.Checkpoints, "save", fail_late)
+    assert command.run(f"{KEPT} --steps 100 --checkpoint-every 4", tmp_path) == 1
+    assert "No space left" in capsys.readouterr().err and len(command.losses(tmp_path)) in (7, 8)
 
 
 def test_the_kept_weights_of_format_1_open():

@@ -100,6 +100,7 @@ def test_unet_says_that_its_default_scenes_are_composed(command, tmp_path, capsy
         ("resnet --r1 1", "--r1 is for dcgan"),
         ("resnet --freeze-stats", "needs --pretrained"),
         ("resnet --pretrained x --width 8", "fixes the architecture"),
+        ("dcgan --out gs://bucket/run", "is a URL"),
         ("dcgan --num-processes 2", "go together"),
         ("dcgan --coordinator nowhere", "HOST:PORT"),
         ("dcgan --coordinator 127.0.0.1:1 --num-processes 2 --process-id 2", "counts from 0"),
