@@ -16,7 +16,7 @@ from jax.interpreters import ad, batching
 from .._core.autodiff import hand_derived
 from .._core.platform import Method, PerPlatform
 from .._core.sharding import vary_together
-from . import cpu, stock
+from . import cpu, gpu, tpu
 from .geometry import Map, Problem, Solver
 
 
@@ -39,8 +39,8 @@ _per_platform = PerPlatform(
     lambda problem, lhs, rhs: [lhs.update(shape=problem.result_shape(lhs.shape, rhs.shape), weak_type=False)],
     cpu=_method(cpu.solve),
     sharded_cpu=_method(cpu.solve_without_loops),  # a loop over a sharded batch would gather it
-    gpu=_method(stock.solve),
-    tpu=_method(stock.solve),
+    gpu=_method(gpu.solve),
+    tpu=_method(tpu.solve),
 )
 
 

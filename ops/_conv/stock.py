@@ -12,13 +12,11 @@ def solve(problem: Problem, lhs: Array, rhs: Array) -> Array:
 
 
 def forward(x: Array, w: Array, geometry: Geometry, precision: lax.PrecisionLike = None) -> Array:
-    # Cells that the last window stops short of need no cropping unless another window would fit.
-    high = [0 if -stride < high < 0 else high for high, stride in zip(geometry.high, geometry.stride)]
     return lax.conv_general_dilated(
         x,
         w,
         geometry.stride,
-        list(zip(geometry.low, high)),
+        list(map(_even_padding, geometry.low, geometry.high, geometry.stride)),
         rhs_dilation=geometry.dilation,
         dimension_numbers=_numbers(geometry, "N*C", "*IO", "N*C"),
         feature_group_count=geometry.groups,
@@ -27,18 +25,19 @@ def forward(x: Array, w: Array, geometry: Geometry, precision: lax.PrecisionLike
 
 
 def input_grad(dy: Array, w: Array, geometry: Geometry, precision: lax.PrecisionLike = None) -> Array:
+    is_dense = geometry.groups == 1
     padding = [
         (span - 1 - low, span - 1 - high)
         for span, low, high in zip(geometry.spans, geometry.low, geometry.high)
     ]
     return lax.conv_general_dilated(
         dy,
-        mirror_kernel(w, geometry.groups),
+        jnp.flip(w if is_dense else swap_channels(w, geometry.groups), range(geometry.rank)),
         (1,) * geometry.rank,
         padding,
         lhs_dilation=geometry.stride,
         rhs_dilation=geometry.dilation,
-        dimension_numbers=_numbers(geometry, "N*C", "*IO", "N*C"),
+        dimension_numbers=_numbers(geometry, "N*C", "*OI" if is_dense else "*IO", "N*C"),
         feature_group_count=geometry.groups,
         precision=precision,
     )
@@ -68,6 +67,11 @@ def swap_channels(w: Array, groups: int) -> Array:
 def mirror_kernel(w: Array, groups: int) -> Array:
     """The kernel that runs a convolution backwards. Mirroring twice restores `w`."""
     return swap_channels(jnp.flip(w, range(w.ndim - 2)), groups)
+
+
+def _even_padding(low: int, high: int, stride: int) -> tuple[int, int]:
+    """Cells past the last window cost nothing, but for cuDNN, uneven or negative padding costs a copy."""
+    return low, next((even for even in (low, 0) if 0 <= even - high < stride), high)
 
 
 def _numbers(geometry: Geometry, lhs: str, rhs: str, out: str) -> tuple[str, str, str]:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -27,6 +28,13 @@ class Peers:
             raise ValueError(
                 f"axis_name {axis_name!r} is not an axis of an enclosing pmap, shard_map or vmap: name the "
                 "map's axis so, or pass axis_name=None, which is also right under a sharded jit"
+            ) from None
+        try:
+            jax.eval_shape(lambda zero: lax.psum(zero, names), 0.0)
+        except AssertionError:
+            raise ValueError(
+                f"JAX cannot sum over a vmap's axis inside a checked shard_map, and axis_name {axis_name!r} "
+                "holds one: pass check_vma=False to shard_map, or merge that axis into the batch"
             ) from None
         if axis_index_groups is None:
             return cls(names, (tuple(range(size)),))

@@ -55,25 +55,17 @@ def unfused(function: Callable[..., Array], *operands: Any) -> Array:
     return lax.cond(always, function, lambda *_: jnp.zeros(result.shape, result.dtype), *operands)
 
 
-def rounded_once(value: Array) -> Array:
-    """`value`, as a constant that has the same bits in every use.
-
-    All versions, CPU. XLA computes a cheap value again in each use, where a multiply-add may absorb its
-    last rounding. It can neither simplify nor absorb a division by a number that it does not know.
-    """
-    return _opaque_division(1.0, lax.stop_gradient(value))[0]
-
-
 def unshared(value: Array, use: str) -> Array:
     """`value`, as a constant that XLA takes for another one in each of `_USES`.
 
     All versions, CPU. XLA stores a large `x - value` that has several uses, but fuses one with a single use
-    into its pass over x. A GPU and a TPU fuse them all.
+    into its pass over x. It may also compute `value` anew there, with another rounding. It can do neither
+    through a division by a number that it does not know. A GPU and a TPU get `value` itself.
     """
-    return _opaque_division(0.5 ** (1 + _USES.index(use)), lax.stop_gradient(value))[0]
+    return _opaque_division(0.5 ** _USES.index(use), lax.stop_gradient(value))[0]
 
 
-_USES = ("mean", "variance", "dot", "gradient")
+_USES = ("moments", "forward", "dot", "gradient")
 _opaque_division = PerPlatform(
     "handgrad_opaque_division",
     lambda _, value: [value],

@@ -12,12 +12,12 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from .._core import checks, xla
-from .._core.autodiff import hand_derived
 from .._core.layout import Layout
 from .._core.masks import keep_real, parse_mask
 from .._core.peers import Peers
-from .._core.sharding import auto_sharded, spec_of, vary_together
+from .._core.sharding import auto_sharded, spec_of
 from .moments import Moments, local_moments, pooled_moments
+from .normalise import Source, normalise
 
 
 class BatchNormStats(NamedTuple):
@@ -204,21 +204,18 @@ def _compute(
 
     x, updated = keep_real(mask, x), None
     if options.training:
-        # `_gradients` accounts for how the moments depend on x.
-        moments = local_moments(lax.stop_gradient(x).astype(dtype), mask, options.axes)
+        moments = local_moments(x, mask, options.axes, dtype)
         moments = pooled_moments(moments, options.peers) if options.peers else moments
         updated = stats and _update(stats, moments, decay, options.unbiased, x)
     else:
         assert stats is not None
         mean, var = map(per_channel, stats)
-        pivot = xla.rounded_once(mean)
+        pivot = xla.unshared(mean, "moments")
         moments = Moments(per_channel(None, 1), pivot, mean - pivot, var)
-    var = jnp.where(moments.count > 0, moments.var + eps.astype(dtype), 1)
-    inputs = x, per_channel(scale, 1), per_channel(bias), moments.pivot, moments.offset, var, moments.count
-    if options.peers:  # y differs between peers even where x does not
-        inputs = vary_together(*inputs, options.peers.index())[:-1]  # type: ignore[assignment]
-    y, _, _ = _normalise(options, *vary_together(*inputs))
-    return keep_real(mask, y), updated
+    source = Source(options.training, options.peers)
+    return keep_real(
+        mask, normalise(source, x, per_channel(scale, 1), per_channel(bias), moments, eps)
+    ), updated
 
 
 def _update(
@@ -235,51 +232,3 @@ def _update(
     return BatchNormStats(
         blend(stats.mean, pivot + offset, count > 0), blend(stats.var, var, count > int(unbiased))
     )
-
-
-def _forward(
-    options: _Options,
-    x: Array,
-    scale: Array,
-    bias: Array,
-    pivot: Array,
-    offset: Array,
-    var: Array,
-    count: Array,
-) -> tuple[Array, Array, Array]:
-    """Returns `offset` and `var` too: as outputs they depend on x, which higher derivatives need."""
-    gain = scale * lax.rsqrt(var)
-    return (((x.astype(var.dtype) - pivot) - offset) * gain + bias).astype(x.dtype), offset, var
-
-
-# With c = x - mean and r = var^(-1/2) (eps is in var),  y = c * r * scale + bias.  Summing per channel,
-#
-#     dbias = Σ dy                   dmean = -scale * r * Σ dy
-#     dscale = r * Σ dy c            dvar = -scale * r³ / 2 * Σ dy c
-#
-# and dx = dy * scale * r. In training, mean = Σ x / n and var = Σ c² / n also pass their gradients on:
-#
-#     dx += (dmean + 2 c dvar) / n
-#
-# Each peer holds a copy of the pooled mean and var, so dmean and dvar are first summed over the peers.
-def _gradients(
-    options: _Options, inputs: Sequence[Array], outputs: Sequence[Array], cotangents: Sequence[Array]
-) -> list[Array | None]:
-    (x, scale, _, pivot, _, _, count), (_, offset, var), (dy, dmean, dvar) = inputs, outputs, cotangents
-    wide, dy, r = x.astype(var.dtype), dy.astype(var.dtype), lax.rsqrt(var)
-    dbias = dy.sum(options.axes, keepdims=True)
-    dy_dot_centred = (dy * (wide - xla.unshared(pivot, "dot"))).sum(
-        options.axes, keepdims=True
-    ) - dbias * offset
-    dmean = dmean - dbias * (scale * r)
-    dvar = dvar - dy_dot_centred * (scale * r**3 / 2)
-    dx = dy * (scale * r)
-    if options.training:
-        pooled = options.peers.total(jnp.stack([dmean, dvar])) if options.peers else (dmean, dvar)
-        share = 1 / jnp.maximum(count, 1)
-        slope = pooled[1] * (2 * share)
-        dx += (pooled[0] * share - slope * offset) + (wide - xla.unshared(pivot, "gradient")) * slope
-    return [dx.astype(x.dtype), dy_dot_centred * r, dbias, None, dmean, dvar, None]
-
-
-_normalise = hand_derived(_forward, _gradients)

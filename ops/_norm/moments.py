@@ -1,19 +1,31 @@
-"""Per-channel means and variances that survive a large mean, on one device and across many."""
+"""Means and variances that survive a large mean, an outlier and a wide range, on one device or many.
 
-from collections.abc import Callable
-from typing import NamedTuple
+Each platform has its own cheapest way to be exact. All weigh a term before they sum it, so that a sum
+overflows only if its result would.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from .._core import xla
+from .._core.checks import Ints
 from .._core.masks import count_real, keep_real
 from .._core.peers import Peers
+from .._core.platform import PerPlatform
+from .._core.sharding import vary_together
 
+# The mean of this share of the data is within sqrt(SAMPLE_SHARE) deviations of the whole's.
+SAMPLE_SHARE = 8
+# About one of its own cells, a chunk's variance loses at most this factor of its precision.
+CHUNK_CELLS = 64
+# About zero, a variance loses the factor mean² / var.
+MAX_PLAIN_LOSS = 32
 # Up to this many devices share their moments as one table. Its size grows with their number.
 MAX_TABLE_ROWS = 32
-# A pivot from this share of the data is within sqrt(1 / share) deviations of the mean.
-PIVOT_SHARE = 8
 
 
 class Moments(NamedTuple):
@@ -25,38 +37,130 @@ class Moments(NamedTuple):
     var: Array
 
 
-def local_moments(x: Array, mask: Array | None, axes: tuple[int, ...]) -> Moments:
-    """Reduces `axes` to size 1. Masked elements of `x` must be zero."""
-
-    def total(values: Array) -> Array:
-        return keep_real(mask, values).sum(axes, keepdims=True)
-
-    count = count_real(mask, x.shape, axes, x.dtype)
-    divisor = jnp.maximum(count, 1)
-    if mask is None and len(axes) > 1 and 0 not in x.shape:
-        sample = lax.slice_in_dim(x, 0, -(-x.shape[axes[1]] // PIVOT_SHARE), axis=axes[1])
-        pivot = xla.rounded_once(sample.mean(axes, keepdims=True))
-    else:
-        pivot = xla.rounded_once(x.sum(axes, keepdims=True) / divisor)
-    offset = total(x - xla.unshared(pivot, "mean")) / divisor
-    var = jnp.maximum(total(jnp.square(x - xla.unshared(pivot, "variance"))) / divisor - offset**2, 0)
+def local_moments(x: Array, mask: Array | None, axes: Ints, dtype: np.dtype) -> Moments:
+    """Constants of `dtype`, with `axes` reduced to size 1. Masked elements of `x` must be zero."""
+    count = count_real(mask, x.shape, axes, dtype)
+    arrays = vary_together(lax.stop_gradient(x), count, *([] if mask is None else [mask]))
+    pivot, offset, var = _per_platform(tuple(axis - x.ndim for axis in axes), *arrays)
     return Moments(jnp.broadcast_to(count, var.shape), pivot, offset, var)
 
 
 def pooled_moments(local: Moments, peers: Peers) -> Moments:
     if peers.size <= MAX_TABLE_ROWS:
-        rows = Moments(*peers.table(jnp.stack(local)).swapaxes(0, 1))
-        return _merge(rows, lambda *values: [value.sum(0) for value in values])
-    return _merge(local, lambda *values: list(peers.total(jnp.stack(values))))
+        rows = peers.table(jnp.stack(local))
+        rows = jnp.pad(
+            rows, [(0, 2 ** (len(rows) - 1).bit_length() - len(rows))] + [(0, 0)] * (rows.ndim - 1)
+        )
+        parts = Moments(*jnp.unstack(rows, axis=1))
+        while half := len(parts.count) // 2:
+            parts = _merge([part[:half] for part in parts], [part[half:] for part in parts])
+        return Moments(*(part[0] for part in parts))
+
+    shrink = 2.0**-40  # stands in for the weights, which are not known yet
+    count, total = peers.total(jnp.stack([local.count, local.pivot * shrink * local.count]))
+    count_or_1 = jnp.maximum(count, 1)
+
+    def mean(values: Array) -> Array:
+        return peers.total(jnp.where(local.count > 0, values * (local.count / count_or_1), 0))
+
+    found = _from_rough_mean(
+        total / count_or_1 / shrink, mean, lambda pivot: (local.pivot - pivot) + local.offset, local.var
+    )
+    return Moments(count, *found)
 
 
-def _merge(parts: Moments, totals: Callable[..., list[Array]]) -> Moments:
+def _merge(first: Sequence[Array], second: Sequence[Array]) -> Moments:
     """Chan's formula: the pooled variance is the mean of the variances plus the variance of the means."""
-    count, rough_sum = totals(parts.count, parts.count * (parts.pivot + parts.offset))
-    divisor = jnp.maximum(count, 1)
-    pivot = xla.rounded_once(rough_sum / divisor)
-    gap = parts.pivot - lax.broadcast_to_rank(pivot, parts.pivot.ndim)
-    distance = jnp.where(parts.count > 0, gap + parts.offset, 0)
-    first, second = totals(parts.count * distance, parts.count * (parts.var + distance**2))
-    offset = first / divisor
-    return Moments(count, pivot, offset, jnp.maximum(second / divisor - offset**2, 0))
+    # The larger part is corrected by the smaller, so that a long run of merges does not drift.
+    in_order = first[0] >= second[0]
+    large = Moments(*(jnp.where(in_order, a, b) for a, b in zip(first, second)))
+    small = Moments(*(jnp.where(in_order, b, a) for a, b in zip(first, second)))
+    count, gap = large.count + small.count, (small.pivot - large.pivot) + (small.offset - large.offset)
+    weight = small.count / jnp.maximum(count, 1)
+    step = weight * gap
+    var = large.var + (weight * (small.var - large.var) + step * (gap - step))
+    return Moments(count, large.pivot, large.offset + step, var)
+
+
+def _from_rough_mean(
+    rough: Array, mean: Callable[[Array], Array], about: Callable[[Array], Array], var: Any = 0
+) -> list[Array]:
+    """Corrects the mean, then measures the variance. `about(p)` is data minus p, each with its own `var`."""
+    largest = jnp.finfo(rough.dtype).max
+    rough = jnp.clip(rough, -largest, largest)
+    correction = mean(about(rough))
+    pivot = rough + correction  # of equal values, exactly that value
+    square = mean(var + jnp.square(about(pivot)))
+    limit = jnp.sqrt(square)  # no offset is larger; this leaves equal values none
+    offset = jnp.clip((rough - pivot) + correction, -limit, limit)
+    return [pivot, offset, jnp.maximum(square - offset**2, 0)]
+
+
+def _in_two_passes(axes: Ints, x: Array, count: Array, mask: Array | None = None) -> list[Array]:
+    """The CPU's method. XLA makes a pass for each sum there anyway."""
+    x, share = x.astype(count.dtype), 1 / jnp.maximum(count, 1)
+
+    def mean(values: Array) -> Array:
+        return keep_real(mask, values * share).sum(axes, keepdims=True)
+
+    if mask is None and len(axes) > 1 and 0 not in x.shape:
+        sample = lax.slice_in_dim(x, 0, -(-x.shape[axes[1]] // SAMPLE_SHARE), axis=axes[1])
+        rough = (sample * (1 / count_real(None, sample.shape, axes, x.dtype))).sum(axes, keepdims=True)
+    else:
+        rough = mean(x)
+    return _from_rough_mean(rough, mean, lambda pivot: x - pivot)
+
+
+def _in_chunks(axes: Ints, x: Array, count: Array, mask: Array | None = None) -> list[Array]:
+    """The GPU's method: one pass, with no branch, that sums each chunk of cells about the chunk's first.
+
+    A GPU splits a long sum into two kernels anyway. Here the second one merges the chunks.
+    """
+    shape = [1 if axis - x.ndim in axes else size for axis, size in enumerate(x.shape)]
+    if 0 in x.shape:
+        return [jnp.zeros(shape, count.dtype)] * 3
+    mask = jnp.ones((1,) * x.ndim, bool) if mask is None else mask
+    # A chunk is all real or all masked, and keeps clear of the batch axis, which may be sharded.
+    lengths, room = [1] * x.ndim, CHUNK_CELLS
+    for axis in reversed(axes[1:]):
+        if mask.shape[axis] == 1 and isinstance(size := x.shape[axis], int):
+            lengths[axis] = max(n for n in range(1, room + 1) if size % n == 0)
+            room = room // size
+            if room < 2:
+                break
+    within, cells = tuple(range(1, 2 * x.ndim, 2)), math.prod(lengths)
+    x = x.reshape([n for size, length in zip(x.shape, lengths) for n in (size // length, length)])
+    pivot = x[(slice(None), slice(1)) * len(lengths)].astype(count.dtype)
+    deviation = x.astype(count.dtype) - pivot
+    offset = (deviation * (1 / cells)).sum(within)
+    var = jnp.maximum((deviation * (1 / cells) * deviation).sum(within) - offset**2, 0)
+    # The first cell may be an outlier, so the chunk's mean takes over as its pivot.
+    first = pivot.reshape(var.shape)
+    mean = first + offset
+    counts = jnp.broadcast_to(mask * jnp.asarray(cells, var.dtype), var.shape)
+    chunks = Moments(counts, mean, (first - mean) + offset, var)
+    nothing = Moments(*[jnp.zeros((), var.dtype)] * 4)
+    merged = lax.reduce(chunks, nothing, _merge, [axis % var.ndim for axis in axes])
+    return [part.reshape(shape) for part in merged[1:]]
+
+
+def _about_zero(axes: Ints, x: Array, count: Array, *mask: Array) -> list[Array]:
+    """The TPU's method: plain sums, which it takes while it makes x, and two passes if those lose digits."""
+    wide, share = x.astype(count.dtype), 1 / jnp.maximum(count, 1)
+    mean = wide.sum(axes, keepdims=True) * share
+    var = (wide * wide).sum(axes, keepdims=True) * share - mean**2
+    is_exact = jnp.all(jnp.isfinite(var) & (mean**2 <= MAX_PLAIN_LOSS * var))
+    return lax.cond(
+        is_exact, lambda: [mean, jnp.zeros_like(mean), var], lambda: _in_two_passes(axes, x, count, *mask)
+    )
+
+
+def _result_types(axes: Ints, x: Any, count: Any, *_: Any) -> list[Any]:
+    shape = tuple(1 if axis - x.ndim in axes else size for axis, size in enumerate(x.shape))
+    return [count.update(shape=shape, weak_type=False)] * 3
+
+
+# The axes count from the end, so that `vmap` may add one in front.
+_per_platform = PerPlatform(
+    "handgrad_moments", _result_types, cpu=_in_two_passes, gpu=_in_chunks, tpu=_about_zero
+)

@@ -9,13 +9,13 @@ import reference
 from handgrad import ops
 from support import assert_close, normal, value_and_grads
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = pytest.mark.usefixtures("x64", "platform")
 train = functools.partial(ops.batch_norm, training=True)
 
 
-@pytest.mark.parametrize("seed", range(16))
-def test_random_batches_match_the_reference(seed):
-    rng, last = np.random.default_rng(seed), seed % 2
+@pytest.mark.parametrize("seed", range(8))
+def test_random_batches_match_the_reference(seed, platform):
+    rng, last = np.random.default_rng([seed, *platform.encode()]), seed % 2
     shape = tuple(rng.integers(2, 5, rng.integers(2, 6)))
     x, dy, scale, bias = normal(seed, shape, shape, shape[1], shape[1])
 
@@ -62,10 +62,57 @@ def test_variance_is_stable(shape, mean):
     assert_close(train(x)[0], centred / np.sqrt((centred**2).mean(axes, keepdims=True) + 1e-5), 1e-5)
 
 
-def test_variance_is_stable_when_the_first_rows_are_unlike_the_rest():
-    x = normal(0, (4, 2, 64), dtype="float32")[0]
-    x[..., :8] += 1e4
-    assert_close(train(x)[0], reference.batch_norm(x, np.ones(2), np.zeros(2), x)[0], 1e-5)
+def spoiled(kind, x):
+    x = x.copy()
+    match kind:
+        case "the first rows are unlike the rest":
+            x[..., :8] += 1e4
+        case "the first cell is an outlier":
+            x[0, :, 0] = 1e6
+        case "the mean is just small enough for plain sums":
+            x += 5
+        case "a wide spread":
+            x *= 1e16
+        case "a narrow spread about a large mean":
+            x = x * 1e9 + 1e14
+    return x
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "the first rows are unlike the rest",
+        "the first cell is an outlier",
+        "the mean is just small enough for plain sums",
+        "a wide spread",
+        "a narrow spread about a large mean",
+    ],
+)
+def test_float32_is_exact_on_hard_data(kind, masked):
+    x, dy = normal(0, (4, 2, 128), (4, 2, 128), dtype="float32")
+    x, mask = spoiled(kind, x), np.array([not masked, True, not masked, True])
+    x = x[::-1] if masked else x
+    y, _, (dx, _, _) = reference.batch_norm(x, np.ones(2), np.zeros(2), dy, mask[:, None, None])
+    found, pullback = jax.vjp(lambda x: train(x, mask=mask if masked else None)[0], x)
+    assert_close((found, pullback(dy)[0] / np.abs(dx).max()), (y, dx / np.abs(dx).max()), 1e-5)
+
+
+def test_many_widely_spread_values_do_not_overflow():
+    x = 1e16 * normal(0, (64, 1, 1 << 16), dtype="float32")[0]
+    assert_close(np.asarray(train(x)[0]).std(dtype=float), 1, 1e-5)
+
+
+@pytest.mark.parametrize("mask", [None, [False, True, True]])
+def test_any_constant_gives_the_bias(mask):
+    largest = np.finfo("float32").max
+    constants = np.array([0, 1e-20, 0.1, 12345.678, -7e10, 3e27, -largest, largest], "float32")
+    x = np.broadcast_to(constants[:, None], (3, 8, 37))
+    dy, scale, bias = normal(0, x.shape, 8, 8, dtype="float32")
+    real = np.reshape(mask or True, (-1, 1, 1))
+    y, (dx, dscale, _) = value_and_grads(lambda *a: train(*a, mask=mask)[0], (x, scale, bias), dy)
+    assert_close((y, dscale), (real * bias[:, None] + 0 * x, 0 * scale), 0)
+    assert_close(dx, reference.batch_norm(0 * x, scale, bias, dy, real)[2][0], 1e-5)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])

@@ -101,6 +101,34 @@ def test_large_means_stay_exact_on_small_and_large_axes(devices, groups):
     assert_close((y, dx), (expected, gradients[0]), 1e-5)
 
 
+@pytest.mark.parametrize("devices", [3, 80])
+def test_any_constant_gives_zero(devices):
+    x = np.broadcast_to(np.array([0.1, -7e10, 3e27, np.finfo("float32").max], "float32"), (devices, 3, 4))
+    y = jax.vmap(lambda x, mask: sync(x, mask=mask)[0], axis_name="d")(x, np.resize(MASK, (devices, 3)))
+    assert_close(y, np.zeros(x.shape), 0)
+
+
+def test_pooling_over_a_vmap_inside_a_shard_map_needs_it_unchecked():
+    (x,) = normal(0, (8, 3, 2))
+    inner = jax.vmap(lambda x: jnp.sin(sync(x, axis_name=("v", "d"))[0]), axis_name="v")
+    ours = functools.partial(
+        jax.shard_map, inner, mesh=Mesh(jax.devices(), "d"), in_specs=P("d"), out_specs=P("d")
+    )
+    with pytest.raises(ValueError, match="check_vma=False"):
+        jax.jit(ours())(x)
+    expected = derivatives(lambda x: jnp.sin(plain_batch_norm(x, 1, 0)), "r")(x)
+    assert_close(derivatives(ours(check_vma=False), "r")(x), expected)
+
+
+@pytest.mark.parametrize("kind", ["pmap", "shard_map"])
+def test_each_platform_pools_uneven_devices_with_a_large_mean(kind, platform):
+    x, *vectors = normal(0, (4, 3, 6, 2), 2, 2)
+    function = mapped(kind, lambda x, mask, scale, bias: jnp.sin(sync(x, scale, bias, mask=mask)[0]))
+    found = derivatives(lambda x, *shared: function(x + 1e4, MASK, *shared), "rr")(x, *vectors)
+    plain = derivatives(lambda *a: jnp.sin(plain_batch_norm(*a, mask=MASK[..., None, None])), "rr")
+    assert_close(found, plain(x, *vectors), 1e-9)
+
+
 def reduced_numbers(devices, channels, training=True):
     """The size of each all-reduce in a step's forward and backward pass."""
 
@@ -118,5 +146,5 @@ def reduced_numbers(devices, channels, training=True):
 
 def test_what_is_communicated():
     assert reduced_numbers(8, 5) == [2 * 5, 8 * 4 * 5]
-    assert reduced_numbers(256, 5) == reduced_numbers(4096, 5) == [2 * 5] * 3
+    assert reduced_numbers(256, 5) == reduced_numbers(4096, 5) == [5, 5, 2 * 5, 2 * 5]
     assert reduced_numbers(8, 5, training=False) == []

@@ -1,0 +1,40 @@
+"""The two compilers. Each needs its own environment: `jax[cuda13]` or `jax[tpu]`."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+from .counts import Counts, count
+
+CHIPS = {"h100": "H100", "tpu": "TPU v5e"}
+
+
+@functools.cache
+def mesh(chip: str, devices: int = 1) -> jax.sharding.Mesh:
+    """Up to four devices, which can be compiled for but not run on, along the axis "devices"."""
+    if chip == "tpu":
+        topology = topologies.get_topology_desc("v5e:2x2", "tpu")
+    else:
+        target = Path(__file__).with_name("h100.txtpb").read_text()
+        topology = topologies.get_topology_desc(platform="cuda", target_config=target, topology="1x1x4")
+    return jax.sharding.Mesh(np.array(topology.devices[:devices]), ("devices",))
+
+
+def compile_for(chip: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """`arguments` need only shapes and dtypes. Those without a sharding go on one device."""
+
+    def placed(leaf: Any) -> Any:
+        sharding = getattr(leaf, "sharding", None) or jax.NamedSharding(mesh(chip), jax.P())
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+    return jax.jit(function).lower(*jax.tree.map(placed, arguments)).compile()
+
+
+def counts_for(chip: str, function: Callable[..., Any], *arguments: Any) -> Counts:
+    program = compile_for(chip, function, *arguments)
+    return count(program.as_text(), program.memory_analysis().temp_size_in_bytes)

@@ -1,0 +1,26 @@
+"""The TPU's convolutions. Its compiler does well by `lax`'s forms, but for narrow groups."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from . import diagonal, stock
+from .geometry import Map, Problem
+
+# The side of the matrix unit. A narrower group takes as long as one of this width.
+UNIT_WIDTH = 128
+
+
+def solve(problem: Problem, lhs: Array, rhs: Array) -> Array:
+    groups, (inputs, outputs) = problem.geometry.groups, problem.group_channels(lhs.shape, rhs.shape)
+    fitting = UNIT_WIDTH // max(inputs, outputs)
+    merged = max((n for n in range(1, fitting + 1) if groups % n == 0), default=1)
+    if merged == 1 or inputs == 1:  # depthwise layers run on the vector unit
+        return stock.solve(problem, lhs, rhs)
+    wider = problem.with_groups(groups // merged)
+    if problem.map is Map.WEIGHT_GRAD:
+        return diagonal.collect(stock.solve(wider, lhs, rhs), groups, merged)
+    return lax.cond(
+        jnp.isfinite(lhs).all(),
+        lambda: stock.solve(wider, lhs, diagonal.spread(rhs, groups, merged)),
+        lambda: stock.solve(problem, lhs, rhs),
+    )

@@ -1,0 +1,111 @@
+"""The step that every norm shares: from x and its moments to y, and its gradients."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._core import xla
+from .._core.autodiff import hand_derived
+from .._core.checks import Ints
+from .._core.peers import Peers
+from .._core.sharding import vary_together
+from .moments import Moments
+
+
+class Source(NamedTuple):
+    """Where the moments came from."""
+
+    measured: bool  # on this x, so that gradients pass through them
+    peers: Peers | None  # whose x count too
+
+
+def normalise(source: Source, x: Array, scale: Array, bias: Array, moments: Moments, eps: Array) -> Array:
+    """`(x - mean) / sqrt(var + eps) * scale + bias`. All have x's rank, and `bias` has `scale`'s shape."""
+    r = reciprocal_deviation(moments, eps)
+    inputs = vary_with(source.peers, x, scale, bias, moments.pivot, moments.offset, r, moments.count)
+    return _operator(source, *inputs)[0]
+
+
+def reciprocal_deviation(moments: Moments, eps: Array) -> Array:
+    return lax.rsqrt(jnp.where(moments.count > 0, moments.var + eps.astype(moments.var.dtype), 1))
+
+
+def vary_with(peers: Peers | None, *arrays: Array) -> tuple[Array, ...]:
+    """`vary_together`. A result differs between peers even where their x does not."""
+    return vary_together(*arrays, peers.index())[:-1] if peers else vary_together(*arrays)
+
+
+class Centred(NamedTuple):
+    """`c = x - mean`, which is never stored: each use takes it afresh from x."""
+
+    x: Array
+    pivot: Array
+    offset: Array
+
+    def affine(self, gain: Array, shift: Array) -> Array:
+        """c * gain + shift"""
+        return self._about_pivot("forward") * gain + (shift - self.offset * gain)
+
+    def dot(self, dy: Array, dy_sum: Array, axes: Ints) -> Array:
+        """Σ dy c, given Σ dy"""
+        return (dy * self._about_pivot("dot")).sum(axes, keepdims=True) - dy_sum * self.offset
+
+    def unit_affine(self, r: Array, slope: Array, shift: Array) -> Array:
+        """(c r) * slope + shift, in that order: for widely spread data, r * slope underflows"""
+        return self._about_pivot("gradient") * r * slope + (shift - self.offset * r * slope)
+
+    def _about_pivot(self, use: str) -> Array:
+        return self.x.astype(self.pivot.dtype) - xla.unshared(self.pivot, use)
+
+
+def _forward(
+    _: Source, x: Array, scale: Array, bias: Array, pivot: Array, offset: Array, r: Array, count: Array
+) -> tuple[Array, Array, Array]:
+    """Returns `offset` and `r` too: as outputs they depend on x, which higher derivatives need."""
+    return Centred(x, pivot, offset).affine(scale * r, bias).astype(x.dtype), offset, r
+
+
+# With c = x - mean and r = (var + eps)^(-1/2),  y = c r scale + bias.  Summing over what each is shared by,
+#
+#     dbias = Σ dy                   dmean = -Σ dy r scale
+#     dscale = Σ dy c r              dr = Σ dy c scale
+#
+# and dx = dy r scale. If they were measured on x, then mean = Σ x / n and r also pass their gradients on.
+# As ∂r/∂x = -r³ c / n,
+#
+#     dx += (dmean - (c r) r² dr) / n
+#
+# Each peer holds a copy of the pooled mean and r, so dmean and dr are first summed over the peers.
+def _gradients(
+    source: Source, inputs: Sequence[Array], outputs: Sequence[Array], cotangents: Sequence[Array]
+) -> list[Array | None]:
+    (x, scale, _, pivot, _, _, count), (_, offset, r), (dy, dmean, dr) = inputs, outputs, cotangents
+    c, dy = Centred(x, pivot, offset), dy.astype(r.dtype)
+    shared = tuple(axis for axis in range(x.ndim) if scale.shape[axis] == 1 and r.shape[axis] == 1)
+    dy_sum = dy.sum(shared, keepdims=True)
+    dy_dot_c = c.dot(dy, dy_sum, shared)
+    dbias, dscale = _sum_like(scale, dy_sum), _sum_like(scale, dy_dot_c * r)
+    dmean, dr = dmean - _sum_like(r, dy_sum * (scale * r)), dr + _sum_like(r, dy_dot_c * scale)
+    dx = dy * (scale * r)
+    if source.measured:
+        dx += c.unit_affine(r, *through_moments(source.peers, count, r, dmean, dr))
+    return [dx.astype(x.dtype), dscale, dbias, None, dmean, dr, None]
+
+
+def through_moments(
+    peers: Peers | None, count: Array, r: Array, dmean: Array, dr: Array
+) -> tuple[Array, Array]:
+    """The `slope` and `shift` of what the moments add to dx, which is `(c r) * slope + shift`."""
+    if peers:
+        dmean, dr = peers.total(jnp.stack([dmean, dr]))
+    share = 1 / jnp.maximum(count, 1)
+    return dr * r * r * -share, dmean * share
+
+
+def _sum_like(target: Array, array: Array) -> Array:
+    return array.sum([axis for axis, size in enumerate(target.shape) if size == 1], keepdims=True)
+
+
+_operator = hand_derived(_forward, _gradients)
