@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from benchmarks import pytorch
-from benchmarks.layers import Layer
+from benchmarks.layers import Layer, with_gradients
 from benchmarks.table import Table
 from benchmarks.timing import Compiled, Timed, check, normal, race
 from handgrad import ops
@@ -27,11 +27,12 @@ def against_rivals(title: str, layers: Sequence[Layer]) -> Table:
         arrays = _arrays(layer)
         ours, stock = (
             _ours(layer, *arrays),
-            _compile(functools.partial(_lax, layer), *_channels_last(*arrays)),
+            _compile(layer.in_lax, *_channels_last(*arrays)),
         )
         expected = _channels_last(*_float64(layer, *arrays)) if pytorch.AVAILABLE else stock()
         errors.append(check(layer.name, ours(), expected, TOLERANCE))
-        rivals = pytorch.in_both_formats(functools.partial(_torch, layer, *arrays))
+        check(f"{layer.name} in lax", stock(), expected, 10 * TOLERANCE)  # its long sums round more
+        rivals = pytorch.in_both_formats(functools.partial(in_pytorch, layer, *arrays))
         times = race({"ours": ours, "lax": stock, **rivals})
         mine, theirs = times["ours"], pytorch.best(times)
         table.add(layer.name, mine, theirs, times["lax"], mine / theirs, mine / times["lax"])
@@ -98,7 +99,7 @@ def per_example(layers: Sequence[Layer]) -> None:
             tensors = [pytorch.tensor(array, last).detach() for array in arrays]
             return lambda: func.vmap(gradient, (0, None, 0))(*tensors)
 
-        ours, stock = compiled(_operator(layer)), compiled(functools.partial(_lax, layer))
+        ours, stock = compiled(layer.in_handgrad), compiled(layer.in_lax)
         check(layer.name, ours(), stock(), TOLERANCE)
         times = race({"ours": ours, "lax": stock, **pytorch.in_both_formats(rival)})
         mine, theirs = times["ours"], pytorch.best(times)
@@ -108,9 +109,8 @@ def per_example(layers: Sequence[Layer]) -> None:
 
 def _arrays(layer: Layer) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """x, w and dy in PyTorch's axis order."""
-    x, w = normal(layer.batch, layer.in_channels, *layer.size), normal(*layer.weight_shape)
-    operator = functools.partial(ops.conv_transpose if layer.transposed else ops.conv, **layer.options)
-    return x, w, normal(*jax.eval_shape(operator, x, w).shape)[::-1]
+    x, w, dy = (normal(*shape) for shape in layer.shapes(channels_last=False))
+    return x, w, dy[::-1]
 
 
 def _channels_last(x: Any, w: Any, y: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -118,42 +118,11 @@ def _channels_last(x: Any, w: Any, y: Any) -> tuple[np.ndarray, np.ndarray, np.n
 
 
 def _compile(operator: Callable[[Array, Array], Array], *arrays: np.ndarray) -> Compiled:
-    def run(x: Array, w: Array, dy: Array) -> tuple[Array, ...]:
-        y, pullback = jax.vjp(operator, x, w)
-        return (*pullback(dy), y)
-
-    return Compiled(run, *arrays)
-
-
-def _operator(layer: Layer) -> Callable[[Array, Array], Array]:
-    operator, channels = (ops.conv_transpose, "OI") if layer.transposed else (ops.conv, "IO")
-    kernel_layout = "DHW"[-len(layer.size) :] + channels
-    return functools.partial(operator, layout="channels_last", kernel_layout=kernel_layout, **layer.options)
+    return Compiled(with_gradients(operator), *arrays)
 
 
 def _ours(layer: Layer, *arrays: np.ndarray) -> Compiled:
-    return _compile(_operator(layer), *_channels_last(*arrays))
-
-
-def _lax(layer: Layer, x: Array, w: Array) -> Array:
-    rank, spatial = len(layer.size), "DHW"[-len(layer.size) :]
-    stride, input_dilation, padding = layer.stride, 1, layer.padding
-    if layer.transposed:
-        stride, input_dilation, padding = 1, stride, layer.dilation * (layer.kernel - 1) - padding
-        w = jnp.flip(w, range(rank)).reshape(*w.shape[:-1], layer.groups, -1).swapaxes(-1, -3)
-        w = w.reshape(*w.shape[:-2], -1)
-    return lax.conv_general_dilated(
-        *(
-            x,
-            w,
-            [stride] * rank,
-            [(padding, padding)] * rank,
-            [input_dilation] * rank,
-            [layer.dilation] * rank,
-        ),
-        (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
-        layer.groups,
-    )
+    return _compile(layer.in_handgrad, *_channels_last(*arrays))
 
 
 def _torch_operator(layer: Layer) -> Callable[..., Any]:
@@ -161,7 +130,7 @@ def _torch_operator(layer: Layer) -> Callable[..., Any]:
     return functools.partial(getattr(pytorch.torch.nn.functional, name), **layer.options)
 
 
-def _torch(layer: Layer, x: Any, w: Any, dy: Any, last: bool, dtype: Any = None) -> Timed:
+def in_pytorch(layer: Layer, x: Any, w: Any, dy: Any, last: bool, dtype: Any = None) -> Timed:
     x, w, dy = (pytorch.tensor(array, last, dtype) for array in (x, w, dy))
 
     def run() -> Any:
@@ -173,5 +142,5 @@ def _torch(layer: Layer, x: Any, w: Any, dy: Any, last: bool, dtype: Any = None)
 
 def _float64(layer: Layer, *arrays: np.ndarray) -> list[np.ndarray]:
     return [
-        result.detach().cpu().numpy() for result in _torch(layer, *arrays, False, pytorch.torch.float64)()
+        result.detach().cpu().numpy() for result in in_pytorch(layer, *arrays, False, pytorch.torch.float64)()
     ]

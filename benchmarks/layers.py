@@ -3,7 +3,16 @@
 import csv
 import dataclasses
 import random
+from collections.abc import Callable
 from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from handgrad import ops
+
+BATCH_FACTOR = 8  # from these layers' batches, which suit a CPU, to an accelerator's
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +39,54 @@ class Layer:
     def options(self) -> dict[str, int]:
         return {name: getattr(self, name) for name in ("stride", "padding", "dilation", "groups")}
 
+    @property
+    def output_size(self) -> tuple[int, ...]:
+        reach = self.dilation * (self.kernel - 1) + 1 - 2 * self.padding
+        return tuple(
+            (n - 1) * self.stride + reach if self.transposed else (n - reach) // self.stride + 1
+            for n in self.size
+        )
+
+    def shapes(self, channels_last: bool = True) -> list[tuple[int, ...]]:
+        """Of x, w and y: in PyTorch's axis orders, or with the spatial axes before the channels."""
+        x, w = (self.batch, self.in_channels, *self.size), self.weight_shape
+        y = (self.batch, self.out_channels, *self.output_size)
+        return (
+            [(x[0], *x[2:], x[1]), (*w[2:], w[1], w[0]), (y[0], *y[2:], y[1])] if channels_last else [x, w, y]
+        )
+
+    def times(self, factor: int) -> "Layer":
+        return dataclasses.replace(self, batch=factor * self.batch)
+
+    def in_handgrad(self, x: Array, w: Array, channels_last: bool = True) -> Array:
+        operator, channels = (ops.conv_transpose, "OI") if self.transposed else (ops.conv, "IO")
+        layouts = {"layout": "channels_last", "kernel_layout": "DHW"[-len(self.size) :] + channels}
+        return operator(x, w, **self.options, **(layouts if channels_last else {}))
+
+    def in_lax(self, x: Array, w: Array, channels_last: bool = True) -> Array:
+        rank, spatial = len(self.size), "DHW"[-len(self.size) :]
+        image, kernel = (
+            (f"N{spatial}C", f"{spatial}IO") if channels_last else (f"NC{spatial}", f"OI{spatial}")
+        )
+        stride, input_dilation, padding = self.stride, 1, self.padding
+        if self.transposed:
+            stride, input_dilation, padding = 1, stride, self.dilation * (self.kernel - 1) - padding
+            w, kernel = w if channels_last else jnp.moveaxis(w, (0, 1), (-1, -2)), f"{spatial}IO"
+            w = jnp.flip(w, range(rank)).reshape(*w.shape[:-1], self.groups, -1).swapaxes(-1, -3)
+            w = w.reshape(*w.shape[:-2], -1)
+        per_axis = ([value] * rank for value in (stride, (padding, padding), input_dilation, self.dilation))
+        return lax.conv_general_dilated(x, w, *per_axis, (image, kernel, image), self.groups)
+
+
+def with_gradients(operator: Callable[[Array, Array], Array]) -> Callable[..., tuple[Array, ...]]:
+    """From x, w and dy to dx, dw and y."""
+
+    def run(x: Array, w: Array, dy: Array) -> tuple[Array, ...]:
+        y, pullback = jax.vjp(operator, x, w)
+        return (*pullback(dy), y)
+
+    return run
+
 
 def listed_layers() -> list[Layer]:
     layers = []
@@ -41,6 +98,19 @@ def listed_layers() -> list[Layer]:
                 Layer(name, size=size, transposed=transposed, **{k: int(v) for k, v in row.items()})
             )
     return layers
+
+
+def reported_layers() -> list[Layer]:
+    """Kinds that JAX's users report as slow on a GPU, and narrow groups, at the listed layers' scale."""
+    return [
+        Layer("transposed_3d", 1, 64, 32, (16, 16, 16), 4, 2, 1, transposed=True),
+        Layer("transposed_stride_64", 1, 256, 32, (256,), 128, 64, 32, transposed=True),
+        Layer("strided_dilated", 8, 64, 128, (56, 56), 3, 2, 2, 2),
+        Layer("depthwise_5x5_strided", 8, 240, 240, (28, 28), 5, 2, 2, 1, 240),
+        Layer("resnext_strided", 8, 256, 256, (56, 56), 3, 2, 1, 1, 32),
+        Layer("resnext_late", 8, 512, 512, (14, 14), 3, 1, 1, 1, 32),
+        Layer("regnet", 8, 216, 216, (28, 28), 3, 1, 1, 1, 9),
+    ]
 
 
 def random_layers(seed: int) -> list[Layer]:

@@ -1,73 +1,142 @@
-"""The layers of `networks.py` in handgrad, Flax and PyTorch, over one list of weights.
+"""The layers of `networks.py` in handgrad, plain JAX, Flax and PyTorch, over one list of weights.
 
-Weights are made in call order, as Flax holds them: `(k, k, in / groups, out)`.
+Weights are float32, made in call order, as Flax holds them: `(k, k, in / groups, out)`. A layer computes in
+its input's dtype.
 """
 
+import importlib.util
 from collections.abc import Iterable
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from benchmarks import pytorch
 from benchmarks.timing import normal
 from handgrad import ops
 
-LAYOUT = {"layout": "channels_last"}
+HAS_FLAX = importlib.util.find_spec("flax") is not None
 
 
-class Handgrad:
-    relu = staticmethod(jax.nn.relu)
+class Library:
+    relu: Any = staticmethod(jax.nn.relu)
+    relu6: Any = staticmethod(jax.nn.relu6)
+    layout = "channels_last"
 
-    def __init__(self, weights: Iterable[Any], stats: Iterable[Any]) -> None:
+    def __init__(self, weights: Iterable[Any], stats: Iterable[Any], axis_name: str | None = None) -> None:
         self.weights, self.old_stats, self.stats = iter(weights), iter(stats), list[Any]()
+        self.axis_name, self.channel_axis = axis_name, -1 if self.layout == "channels_last" else 1
 
     def conv(self, x: Any, width: int, k: int, stride: int = 1, groups: int = 1) -> Any:
-        options = {"stride": stride, "padding": (k - 1) // 2, "groups": groups}
-        return ops.conv(x, next(self.weights), kernel_layout="HWIO", **options, **LAYOUT)
-
-    def up(self, x: Any, width: int, k: int) -> Any:
-        weight = next(self.weights)[::-1, ::-1]
-        return ops.conv_transpose(x, weight, stride=2, padding=k // 2 - 1, kernel_layout="HWIO", **LAYOUT)
+        raise NotImplementedError
 
     def norm(self, x: Any) -> Any:
-        y, stats = ops.batch_norm(x, *next(self.weights), next(self.old_stats), training=True, **LAYOUT)
+        raise NotImplementedError
+
+    def conv_norm(self, x: Any, width: int, k: int, stride: int = 1, groups: int = 1) -> Any:
+        return self.norm(self.conv(x, width, k, stride, groups))
+
+    def max_pool(self, x: Any) -> Any:
+        return lax.reduce_window(
+            x, -np.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), [(0, 0), (1, 1), (1, 1), (0, 0)]
+        )
+
+    def pool(self, x: Any) -> Any:
+        return x.mean((1, 2) if self.channel_axis == -1 else (2, 3), keepdims=True)
+
+    def concatenate(self, *parts: Any) -> Any:
+        return jnp.concatenate(parts, self.channel_axis)
+
+
+class Handgrad(Library):
+    """Separate calls of `conv` and `sync_batch_norm`, as users write them."""
+
+    def conv(self, x: Any, width: int, k: int, stride: int = 1, groups: int = 1) -> Any:
+        return ops.conv(x, next(self.weights), **self._options(x, k, stride, groups))
+
+    def up(self, x: Any, width: int, k: int) -> Any:
+        return ops.conv_transpose(x, next(self.weights)[::-1, ::-1], **self._options(x, k, 2, 1))
+
+    def norm(self, x: Any) -> Any:
+        return self._normalise(ops.sync_batch_norm, x, layout=self.layout)
+
+    def _normalise(self, operator: Any, *operands: Any, **options: Any) -> Any:
+        arrays = *operands, *next(self.weights), next(self.old_stats)
+        y, stats = operator(*arrays, training=True, axis_name=self.axis_name, **options)
         self.stats.append(stats)
         return y
 
-    def pool(self, x: Any) -> Any:
-        return x.mean((1, 2), keepdims=True)
-
-    def concatenate(self, *parts: Any) -> Any:
-        return jnp.concatenate(parts, -1)
+    def _options(self, x: Any, k: int, stride: int, groups: int) -> dict[str, Any]:
+        sliding = {"stride": stride, "padding": (k - 1) // 2, "groups": groups}
+        return sliding | {"layout": self.layout, "kernel_layout": "HWIO", "dtype": x.dtype}
 
 
-class Flax(Handgrad):
+class Fused(Handgrad):
+    def conv_norm(self, x: Any, width: int, k: int, stride: int = 1, groups: int = 1) -> Any:
+        return self._normalise(
+            ops.conv_batch_norm, x, next(self.weights), **self._options(x, k, stride, groups)
+        )
+
+
+class ChannelsFirst(Handgrad):
+    layout = "channels_first"
+
+
+class Lax(Library):
+    """What a user without Flax would write."""
+
     def conv(self, x: Any, width: int, k: int, stride: int = 1, groups: int = 1) -> Any:
-        layer = nn.Conv(width, (k, k), stride, (k - 1) // 2, feature_group_count=groups, use_bias=False)
+        weight, padding = next(self.weights).astype(x.dtype), [((k - 1) // 2,) * 2] * 2
+        numbers = ("NHWC", "HWIO", "NHWC")
+        return lax.conv_general_dilated(x, weight, (stride, stride), padding, None, None, numbers, groups)
+
+    def up(self, x: Any, width: int, k: int) -> Any:
+        return lax.conv_transpose(x, next(self.weights).astype(x.dtype), (2, 2), "SAME")
+
+    def norm(self, x: Any) -> Any:
+        (scale, bias), old, wide = next(self.weights), next(self.old_stats), x.astype(np.float32)
+        mean = wide.mean((0, 1, 2))
+        var = (wide**2).mean((0, 1, 2)) - mean**2
+        self.stats.append(ops.BatchNormStats(0.9 * old.mean + 0.1 * mean, 0.9 * old.var + 0.1 * var))
+        return ((wide - mean) * (lax.rsqrt(var + 1e-5) * scale) + bias).astype(x.dtype)
+
+
+class Flax(Library):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.nn = importlib.import_module("flax.linen")
+
+    def conv(self, x: Any, width: int, k: int, stride: int = 1, groups: int = 1) -> Any:
+        options = {"feature_group_count": groups, "use_bias": False, "dtype": x.dtype}
+        layer = self.nn.Conv(width, (k, k), stride, (k - 1) // 2, **options)
         return layer.apply({"params": {"kernel": next(self.weights)}}, x)
 
     def up(self, x: Any, width: int, k: int) -> Any:
-        layer = nn.ConvTranspose(width, (k, k), (2, 2), use_bias=False)
+        layer = self.nn.ConvTranspose(width, (k, k), (2, 2), use_bias=False, dtype=x.dtype)
         return layer.apply({"params": {"kernel": next(self.weights)}}, x)
 
     def norm(self, x: Any) -> Any:
         params = dict(zip(("scale", "bias"), next(self.weights)))
         variables = {"params": params, "batch_stats": next(self.old_stats)._asdict()}
-        y, new = nn.BatchNorm(use_running_average=False, momentum=0.9).apply(
-            variables, x, mutable="batch_stats"
+        layer = self.nn.BatchNorm(
+            use_running_average=False, momentum=0.9, dtype=x.dtype, axis_name=self.axis_name
         )
+        y, new = layer.apply(variables, x, mutable="batch_stats")
         self.stats.append(ops.BatchNormStats(**new["batch_stats"]))
         return y
 
 
-class Initialiser(Handgrad):
+class Initialiser(Library):
     """Follows only the channel counts, and records the weights and statistics that a network needs."""
 
-    def __init__(self) -> None:
-        self.made, self.transposed, self.stats = list[Any](), set[int](), []
+    relu = relu6 = max_pool = staticmethod(lambda x: x)
+
+    def __init__(self, network: Any, channels: int) -> None:
+        super().__init__([], [])
+        self.made, self.transposed = list[Any](), set[int]()
+        network(self, np.zeros((1, 1, 1, channels)))
 
     def conv(self, x: Any, width: int, k: int, stride: int = 1, groups: int = 1) -> Any:
         inputs = x.shape[-1] // groups
@@ -79,41 +148,49 @@ class Initialiser(Handgrad):
         return self.conv(x, width, k)
 
     def norm(self, x: Any) -> Any:
-        self.made.append((np.ones(x.shape[-1], np.float32), np.zeros(x.shape[-1], np.float32)))
-        self.stats.append(ops.BatchNormStats.init(x.shape[-1]))
+        ones, zeros = np.ones(x.shape[-1], np.float32), np.zeros(x.shape[-1], np.float32)
+        self.made.append((ones, zeros))
+        self.stats.append(ops.BatchNormStats(zeros, ones))
         return x
 
     def tensors(self, last: bool) -> tuple[list[Any], list[Any]]:
         """The weights and statistics for `PyTorch`."""
+        weights = jax.tree.map(lambda array: pytorch.tensor(array, last), self.for_pytorch(self.made))
+        return weights, [[pytorch.tensor(part).detach() for part in pair] for pair in self.stats]
+
+    def for_pytorch(self, weights: list[Any]) -> list[Any]:
+        """Weights, or their gradients, in PyTorch's axis orders."""
 
         def convert(index: int, weight: Any) -> Any:
             if isinstance(weight, tuple):
-                return tuple(map(pytorch.tensor, weight))
+                return weight
             up = index in self.transposed
-            return pytorch.tensor(
-                weight[::-1, ::-1].transpose(2, 3, 0, 1) if up else weight.transpose(3, 2, 0, 1), last
-            )
+            return weight[::-1, ::-1].transpose(2, 3, 0, 1) if up else weight.transpose(3, 2, 0, 1)
 
-        stats = [[pytorch.tensor(part).detach() for part in pair] for pair in self.stats]
-        return [convert(*item) for item in enumerate(self.made)], stats
+        return [convert(*item) for item in enumerate(jax.device_get(weights))]
 
 
-class PyTorch:
-    def __init__(self, weights: Iterable[Any], stats: Iterable[Any]) -> None:
-        self.weights, self.stats, self.functional = iter(weights), iter(stats), pytorch.torch.nn.functional
-        self.relu = self.functional.relu_
+class PyTorch(Library):
+    layout = "channels_first"
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.functional = pytorch.torch.nn.functional
+        self.relu, self.relu6 = self.functional.relu_, self.functional.relu6
 
     def conv(self, x: Any, width: int, k: int, stride: int = 1, groups: int = 1) -> Any:
-        return self.functional.conv2d(x, next(self.weights), None, stride, (k - 1) // 2, 1, groups)
+        return self.functional.conv2d(
+            x, next(self.weights).to(x.dtype), None, stride, (k - 1) // 2, 1, groups
+        )
 
     def up(self, x: Any, width: int, k: int) -> Any:
-        return self.functional.conv_transpose2d(x, next(self.weights), None, 2, k // 2 - 1)
+        return self.functional.conv_transpose2d(x, next(self.weights).to(x.dtype), None, 2, k // 2 - 1)
 
     def norm(self, x: Any) -> Any:
-        return self.functional.batch_norm(x, *next(self.stats), *next(self.weights), True)
+        return self.functional.batch_norm(x, *next(self.old_stats), *next(self.weights), True)
 
-    def pool(self, x: Any) -> Any:
-        return x.mean((2, 3), keepdim=True)
+    def max_pool(self, x: Any) -> Any:
+        return self.functional.max_pool2d(x, 3, 2, 1)
 
     def concatenate(self, *parts: Any) -> Any:
         return pytorch.torch.cat(parts, 1)

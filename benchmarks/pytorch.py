@@ -1,5 +1,6 @@
 """PyTorch as a rival, where it is installed and can use JAX's device."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,6 +17,8 @@ except ImportError:
 
 DEVICE = {"cpu": "cpu", "gpu": "cuda"}.get(jax.default_backend())
 AVAILABLE = torch is not None and (DEVICE == "cpu" or (DEVICE == "cuda" and torch.cuda.is_available()))
+if AVAILABLE:
+    torch.backends.cudnn.benchmark = True  # XLA tries cuDNN's algorithms too
 
 
 def tensor(array: Any, channels_last: bool = False, dtype: Any = None) -> Any:
@@ -26,13 +29,17 @@ def tensor(array: Any, channels_last: bool = False, dtype: Any = None) -> Any:
     return result.requires_grad_()
 
 
-def in_both_formats(build: Callable[[bool], Timed]) -> dict[str, Timed]:
+def in_both_formats(build: Callable[[bool], Callable[[], Any]]) -> dict[str, Timed]:
     """Contenders for `race`, from a function of whether channels are stored last."""
 
-    def waiting(function: Timed) -> Timed:
-        return lambda: (function(), DEVICE == "cuda" and torch.cuda.synchronize())[0]
+    def timed(function: Callable[[], Any], calls: int = 1) -> Any:
+        for _ in range(calls):
+            results = function()
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+        return results
 
-    return {f"torch {last}": waiting(build(last)) for last in (False, True)} if AVAILABLE else {}
+    return {f"torch {last}": functools.partial(timed, build(last)) for last in (False, True) if AVAILABLE}
 
 
 def best(times: Mapping[str, float]) -> float:

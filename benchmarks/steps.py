@@ -1,17 +1,17 @@
 """Whole training steps: forward, backward, running statistics and an SGD update."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from benchmarks import pytorch
-from benchmarks.libraries import Flax, Handgrad, Initialiser, PyTorch
+from benchmarks.libraries import ChannelsFirst, Flax, Handgrad, Initialiser, Library, PyTorch
 from benchmarks.networks import NETWORKS, discriminator
 from benchmarks.table import Table
-from benchmarks.timing import Compiled, Timed, check, normal, race
+from benchmarks.timing import ON_CPU, Compiled, Mismatch, Timed, check, normal, race
 from handgrad import ops
 
 LEARNING_RATE = 1e-3
@@ -19,7 +19,14 @@ Network = Callable[[Any, Any], Any]
 
 
 def against_rivals() -> None:
-    columns = ["handgrad ms", "PyTorch ms", "Flax ms", "handgrad / PyTorch", "Flax / accelerated Flax"]
+    columns = [
+        "handgrad ms",
+        "PyTorch ms",
+        "Flax ms",
+        "handgrad / PyTorch",
+        "channels first / PyTorch",
+        "Flax / accelerated Flax",
+    ]
     table = Table("Training steps", columns)
     costs = {name: _measure(table, name, *case, penalty=False) for name, case in NETWORKS.items()}
     table.summarise()
@@ -34,28 +41,84 @@ def against_rivals() -> None:
 def _measure(
     table: Table, name: str, network: Network, shape: Any, penalty: bool
 ) -> tuple[Compiled, Compiled]:
-    x, initial = normal(*shape), Initialiser()
-    network(initial, x)
+    training = Training(network, shape, "float32", penalty)
 
-    def compiled(library: type[Handgrad], wrap: Callable[..., Any] = lambda loss: loss) -> Compiled:
+    def compiled(library: type[Library], wrap: Callable[..., Any] = lambda loss: loss) -> Compiled:
         jax.clear_caches()
-        loss = wrap(functools.partial(_loss, network, library, penalty))
-        return Compiled(functools.partial(_step, loss), initial.made, initial.stats, x)
+        return training.in_jax(library, wrap)
 
     ours, flax, accelerated = compiled(Handgrad), compiled(Flax), compiled(Flax, ops.accelerate)
-    rivals = pytorch.in_both_formats(functools.partial(_torch_step, network, initial, x, penalty))
-    for step in (flax, accelerated, *rivals.values()):
-        check(name, step()[0].item(), ours()[0], 1e-3 if jax.default_backend() == "cpu" else 5e-2)
-    times = race({"ours": ours, "flax": flax, "accelerated": accelerated, **rivals})
+    steps = {"ours": ours, "first": compiled(ChannelsFirst), "flax": flax, "accelerated": accelerated}
+    steps |= pytorch.in_both_formats(training.in_pytorch)
+    training.check(name, steps, *((1e-3, 2e-2) if ON_CPU else (5e-2, 0.5)))
+    times = race(steps)
     mine, theirs = times["ours"], pytorch.best(times)
-    table.add(name, mine, theirs, times["flax"], mine / theirs, times["flax"] / times["accelerated"])
+    ratios = mine / theirs, times["first"] / theirs, times["flax"] / times["accelerated"]
+    table.add(name, mine, theirs, times["flax"], *ratios)
     return ours, flax
 
 
-def _loss(network: Network, library: type[Handgrad], penalty: bool, weights: Any, stats: Any, x: Any) -> Any:
+class Training:
+    """One network's step, from the same weights in each library. A step returns its loss and new weights."""
+
+    def __init__(self, network: Network, shape: Any, dtype: str, penalty: bool = False) -> None:
+        self.network, self.dtype, self.penalty = network, dtype, penalty
+        self.x, self.initial = normal(*shape), Initialiser(network, shape[-1])
+
+    def in_jax(self, library: type[Library], wrap: Callable[..., Any] = lambda loss: loss) -> Compiled:
+        loss = wrap(functools.partial(_loss, self.network, library, self.penalty))
+        x = self.x if library.layout == "channels_last" else np.moveaxis(self.x, -1, 1)
+        return Compiled(
+            functools.partial(_step, loss), self.initial.made, self.initial.stats, x.astype(self.dtype)
+        )
+
+    def in_pytorch(self, last: bool) -> Callable[[], Any]:
+        torch, (weights, stats) = pytorch.torch, self.initial.tensors(last)
+        x = pytorch.tensor(np.moveaxis(self.x, -1, 1), last, getattr(torch, self.dtype)).requires_grad_(
+            self.penalty
+        )
+        optimizer = torch.optim.SGD(jax.tree.leaves(weights), LEARNING_RATE)
+
+        def step() -> Any:
+            loss = torch.nn.functional.softplus(self.network(PyTorch(weights, stats), x).float()).mean()
+            if self.penalty:
+                loss = loss + len(x) * (torch.autograd.grad(loss, x, create_graph=True)[0] ** 2).sum()
+            optimizer.zero_grad()
+            loss.backward(inputs=jax.tree.leaves(weights))
+            optimizer.step()
+            return loss, weights
+
+        return step
+
+    def check(self, name: str, steps: Mapping[str, Timed], loss_tolerance: float, tolerance: float) -> float:
+        """Compares each step's loss and update with the first's, and returns the updates' largest distance.
+
+        Rounding flips ReLUs, so updates are compared as one vector. Call this before any step has run.
+        """
+
+        def flat(weights: Any) -> np.ndarray:
+            return np.concatenate([np.ravel(w) for w in jax.tree.leaves(weights)])
+
+        start, results = flat(self.initial.for_pytorch(self.initial.made)), []
+        for library, step in steps.items():
+            loss, weights, *_ = step()
+            if library.startswith("torch"):
+                weights = jax.tree.map(lambda tensor: tensor.detach().cpu().numpy(), weights)
+            else:
+                weights = self.initial.for_pytorch(weights)
+            results.append((loss.item(), flat(weights) - start))
+        losses, updates = zip(*results)
+        check(f"{name}'s loss", losses, losses[:1] * len(losses), loss_tolerance)
+        distance = np.max([np.linalg.norm(u - updates[0]) for u in updates]) / np.linalg.norm(updates[0])
+        if not distance <= tolerance:
+            raise Mismatch(f"{name}: the updates differ by {distance:.1e}, more than {tolerance:.0e}")
+        return float(distance)
+
+
+def _loss(network: Network, library: type[Library], penalty: bool, weights: Any, stats: Any, x: Any) -> Any:
     def plain(x: Any) -> Any:
         layers = library(weights, stats)
-        return jax.nn.softplus(network(layers, x)).mean(), layers.stats
+        return jax.nn.softplus(network(layers, x).astype("float32")).mean(), layers.stats
 
     if not penalty:
         return plain(x)
@@ -70,20 +133,3 @@ def _step(loss: Callable[..., Any], weights: Any, stats: Any, x: Any) -> Any:
         jax.tree.map(lambda weight, gradient: weight - LEARNING_RATE * gradient, weights, gradients),
         stats,
     )
-
-
-def _torch_step(network: Network, initial: Initialiser, x: Any, penalty: bool, last: bool) -> Timed:
-    torch, (weights, stats) = pytorch.torch, initial.tensors(last)
-    x = pytorch.tensor(np.moveaxis(x, -1, 1), last).requires_grad_(penalty)
-    optimizer = torch.optim.SGD(jax.tree.leaves(weights), LEARNING_RATE)
-
-    def step() -> Any:
-        loss = torch.nn.functional.softplus(network(PyTorch(weights, stats), x)).mean()
-        if penalty:
-            loss = loss + len(x) * (torch.autograd.grad(loss, x, create_graph=True)[0] ** 2).sum()
-        optimizer.zero_grad()
-        loss.backward(inputs=jax.tree.leaves(weights))
-        optimizer.step()
-        return (loss,)
-
-    return step

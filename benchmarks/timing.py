@@ -9,12 +9,16 @@ from typing import Any
 import jax
 import numpy as np
 
+ON_CPU = jax.default_backend() == "cpu"
 ROUNDS = 5
-SECONDS_PER_TURN = 0.05
+SECONDS_PER_TURN = 0.05 if ON_CPU else 0.02
 # A function this slow is timed once: noise cannot hide its place.
 SLOW_SECONDS = 1.0
+# An accelerator is given several calls before it is waited for, as in a training loop.
+QUEUED_CALLS = 1 if ON_CPU else 8
 
-Timed = Callable[[], Any]
+# Makes that many calls, waits for the last, and returns its results.
+Timed = Callable[..., Any]
 
 
 class Compiled:
@@ -27,8 +31,10 @@ class Compiled:
         self.compile_seconds = time.perf_counter() - start
         self.scratch_bytes = self._executable.memory_analysis().temp_size_in_bytes
 
-    def __call__(self) -> Any:
-        return jax.block_until_ready(self._executable(*self._arguments))
+    def __call__(self, calls: int = 1) -> Any:
+        for _ in range(calls):
+            results = self._executable(*self._arguments)
+        return jax.block_until_ready(results)
 
 
 def race(functions: Mapping[str, Timed]) -> dict[str, float]:
@@ -37,9 +43,10 @@ def race(functions: Mapping[str, Timed]) -> dict[str, float]:
     for _ in range(ROUNDS):
         for name, function in functions.items():
             if min(turns[name], default=0) < SLOW_SECONDS:
-                _wait_until_idle()
+                if ON_CPU:
+                    _wait_until_idle()
                 turns[name].append(_turn(function))
-    return {name: 1e3 * statistics.median(seconds) for name, seconds in turns.items()}
+    return {name: 1e3 * statistics.median(seconds) / QUEUED_CALLS for name, seconds in turns.items()}
 
 
 def _wait_until_idle() -> None:
@@ -55,25 +62,35 @@ def _turn(function: Timed) -> float:
     times: list[float] = []
     while not times or (sum(times) < SECONDS_PER_TURN) or (len(times) < 2 and times[0] < SLOW_SECONDS):
         start = time.perf_counter()
-        function()
+        function(QUEUED_CALLS)
         times.append(time.perf_counter() - start)
     return min(times)
 
 
+class Mismatch(Exception):
+    """Two results that should agree do not."""
+
+
 def check(name: str, found: Any, expected: Any, tolerance: float = 1e-4) -> float:
-    """The largest error, relative to each expected array's largest value. Too large a one ends the run."""
+    """The largest error, relative to each expected array's largest value."""
     pairs = zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True)
-    errors = [
-        np.abs(np.asarray(a, float) - np.asarray(b, float)).max() / np.abs(np.asarray(b)).max()
-        for a, b in pairs
-    ]
+    errors = [_largest_error(*pair) for pair in pairs]
     if not np.max(errors) <= tolerance:
-        raise SystemExit(f"{name}: results differ by {np.max(errors):.1e}, more than {tolerance:.0e}")
+        raise Mismatch(f"{name}: results differ by {np.max(errors):.1e}, more than {tolerance:.0e}")
     return float(np.max(errors))
 
 
+def _largest_error(found: Any, expected: Any) -> float:
+    wide = np.promote_types(np.asarray(expected).dtype, np.float32)
+    found, expected = np.asarray(found).astype(wide), np.asarray(expected).astype(wide)
+    return np.abs(found - expected).max() / np.abs(expected).max()
+
+
 def normal(*shape: int) -> np.ndarray:
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+    """Large arrays repeat a prime number of values, which are quicker to copy than to draw."""
+    return np.resize(
+        np.random.default_rng(shape).standard_normal(min(math.prod(shape), 1_000_003), np.float32), shape
+    )
 
 
 def geometric_mean(values: Iterable[float]) -> float:

@@ -1,7 +1,7 @@
 """Named layers over flat dicts: `Plan` declares their tensors, and `Layers` applies them."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -81,32 +81,35 @@ class Layers:
     def conv(self, name: str, x: Array, **options: Any) -> Array:
         """Pads by half the kernel on both sides, unless told otherwise."""
         weight, bias = self._weight_and_bias(name)
-        options.setdefault("padding", [size // 2 for size in weight.shape[2:]])
-        groups = x.shape[-1] // weight.shape[1]
-        return ops.conv(x, weight, bias, groups=groups, layout="channels_last", dtype=x.dtype, **options)
+        return ops.conv(x, weight, bias, **_conv_options(x, weight) | options)
 
     def conv_norm(self, name: str, x: Array, stride: int = 1) -> Array:
         """A convolution and its batch norm. One that has a bias has had its norm folded in."""
-        y = self.conv(name, x, stride=stride)
-        return y if f"{name}.bias" in self.params else self.norm(norm_after(name), y)
+        if f"{name}.bias" in self.params:
+            return self.conv(name, x, stride=stride)
+        weight = self.params[f"{name}.weight"]
+        options = _conv_options(x, weight) | {"stride": stride}
+        return self._normalise(norm_after(name), ops.conv_batch_norm, x, weight, **options)
 
     def conv_transpose(self, name: str, x: Array, **options: Any) -> Array:
         weight, bias = self._weight_and_bias(name)
         return ops.conv_transpose(x, weight, bias, layout="channels_last", dtype=x.dtype, **options)
 
     def norm(self, name: str, x: Array) -> Array:
+        return self._normalise(name, ops.sync_batch_norm, x, layout="channels_last")
+
+    def _normalise(self, name: str, operator: Callable[..., Any], *operands: Array, **options: Any) -> Array:
         mean, var = f"{name}.running_mean", f"{name}.running_var"
-        y, stats = ops.sync_batch_norm(
-            x,
+        y, stats = operator(
+            *operands,
             *self._weight_and_bias(name),
             ops.BatchNormStats(self.state[mean], self.state[var]),
             axis_name=self.axis_name,
             training=self.training,
             unbiased=True,
             mask=self.mask,
-            layout="channels_last",
+            **options,
         )
-        assert stats is not None
         self.state[mean], self.state[var] = stats
         return y
 
@@ -156,6 +159,11 @@ def _first_largest(a: Array, b: Array) -> Array:
 
 def _pad_axis(x: Array, value: Array, axis: int, low: int, high: int) -> Array:
     return lax.pad(x, value, [(low, high, 0) if i == axis else (0, 0, 0) for i in range(x.ndim)])
+
+
+def _conv_options(x: Array, weight: Array) -> dict[str, Any]:
+    padding, groups = [size // 2 for size in weight.shape[2:]], x.shape[-1] // weight.shape[1]
+    return {"padding": padding, "groups": groups, "layout": "channels_last", "dtype": x.dtype}
 
 
 def zero_masked(x: Array, mask: ArrayLike | None) -> Array:

@@ -6,6 +6,7 @@ from ._lax.bridge import conv_general_dilated
 from ._losses.binary import binary_cross_entropy, binary_cross_entropy_with_logits
 from ._norm.batch import BatchNormStats, batch_norm, sync_batch_norm
 from ._norm.fold import fold_batch_norm
+from ._norm.fused import conv_batch_norm
 
 __all__ = [
     "BatchNormStats",
@@ -14,6 +15,7 @@ __all__ = [
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "conv",
+    "conv_batch_norm",
     "conv_general_dilated",
     "conv_transpose",
     "conv_weight_grad",

@@ -11,7 +11,8 @@ from jax import Array
 
 def spread(w: Array, groups: int, merged: int) -> Array:
     """`(*k, I, groups * O)` to `(*k, merged * I, groups * O)`: the weight for `groups / merged` groups."""
-    return jnp.where(_on_diagonal(*w.shape[-2:], groups, merged), jnp.tile(w, (merged, 1)), 0)
+    *_, inputs, columns = w.shape
+    return jnp.where(_on_diagonal(inputs, columns, groups, merged), jnp.tile(w, (merged, 1)), 0)
 
 
 def collect(dw: Array, groups: int, merged: int) -> Array:

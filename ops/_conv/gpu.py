@@ -35,7 +35,7 @@ def solve(problem: Problem, lhs: Array, rhs: Array) -> Array:
 
 
 def _backward_data(problem: Problem, dy: Array, w: Array) -> Array:
-    """cuDNN's own input gradient. XLA calls it if the kernel is reversed last, and no cell is out of reach."""
+    """cuDNN's own input gradient. XLA calls it if the kernel is reversed last, and reaches every cell."""
     geometry = problem.geometry
     before = [max(-low, 0) for low in geometry.low]
     after = [max(-high, 0) if high <= -s else 0 for high, s in zip(geometry.high, geometry.stride)]

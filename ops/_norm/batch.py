@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from .._core import checks, xla
+from .._core.checks import Ints
 from .._core.layout import Layout
 from .._core.masks import keep_real, parse_mask
 from .._core.peers import Peers
@@ -117,6 +118,54 @@ def sync_batch_norm(
         >>> jax.vmap(normalise, axis_name="devices")(jnp.array([[[1.0]], [[3.0]]])).round(3).tolist()
         [[[-1.0]], [[1.0]]]
     """
+    options, arguments = parse(
+        x, scale, bias, stats, axis_name, axis_index_groups, training, decay, eps, unbiased, mask, layout
+    )
+    y, updated = run(options, arguments)
+    return y, updated if options.training else stats
+
+
+class Options(NamedTuple):
+    """What is static about a call."""
+
+    axes: tuple[int, ...]  # all but the channel axis
+    training: bool
+    unbiased: bool
+    peers: Peers | None
+
+
+class Arguments(NamedTuple):
+    """A call's arrays."""
+
+    x: Array
+    scale: Array | None
+    bias: Array | None
+    stats: BatchNormStats | None
+    mask: Array | None
+    decay: Array
+    eps: Array
+
+    def affine(self, shape: Ints) -> tuple[Array, Array]:
+        """The scale and the bias, of this shape and in the type to compute in."""
+        dtype = checks.wide_dtype(*jax.tree.leaves((self.x, self.scale, self.bias)))
+        scale = jnp.ones(shape, dtype) if self.scale is None else self.scale.astype(dtype).reshape(shape)
+        return scale, jnp.zeros(shape, dtype) if self.bias is None else self.bias.astype(dtype).reshape(shape)
+
+
+def parse(
+    x: Any,
+    scale: Any,
+    bias: Any,
+    stats: Any,
+    axis_name: Any,
+    axis_index_groups: Any,
+    training: Any,
+    decay: Any,
+    eps: Any,
+    unbiased: Any,
+    mask: Any,
+    layout: Any,
+) -> tuple[Options, Arguments]:
     x, training = checks.as_float_array("x", x), checks.as_flag("training", training)
     if x.ndim < 2:
         raise ValueError(f"x must have a batch axis and a channel axis, got shape {x.shape}: try x[:, None]")
@@ -124,24 +173,18 @@ def sync_batch_norm(
         raise ValueError(f"axis_index_groups needs an axis_name, got {axis_index_groups!r} and None")
     order = Layout.parse(layout, x.shape, batched=True)
     axes = tuple(axis for axis in range(x.ndim) if axis != order.channel_axis(x.ndim))
-    scale, bias = (
-        None if v is None else _vector(n, v, x, order) for n, v in [("scale", scale), ("bias", bias)]
-    )
-    running = _parse_stats(stats, x, order, training)
-    peers = (
-        Peers.parse(axis_name, axis_index_groups) if training and axis_name not in (None, (), []) else None
-    )
-    y, updated = _run(
-        _Options(axes, training, checks.as_flag("unbiased", unbiased), peers),
+    arguments = Arguments(
         x,
-        scale,
-        bias,
-        running,
+        None if scale is None else _vector("scale", scale, x, order),
+        None if bias is None else _vector("bias", bias, x, order),
+        _parse_stats(stats, x, order, training),
         parse_mask(mask, x.shape, [(0,), axes] if order.batched else [axes]),
         checks.as_scalar("decay", decay, 0, 1),
         checks.as_scalar("eps", eps, 0, math.inf),
     )
-    return y, updated if training else stats
+    is_pooled = training and axis_name not in (None, (), [])
+    peers = Peers.parse(axis_name, axis_index_groups) if is_pooled else None
+    return Options(axes, training, checks.as_flag("unbiased", unbiased), peers), arguments
 
 
 def split_stats(stats: Any) -> tuple[Any, Any]:
@@ -173,62 +216,41 @@ def _parse_stats(stats: Any, x: Array, layout: Layout, training: bool) -> BatchN
     return parsed
 
 
-class _Options(NamedTuple):
-    axes: tuple[int, ...]  # all but the channel axis
-    training: bool
-    unbiased: bool
-    peers: Peers | None
-
-
 @functools.partial(jax.jit, static_argnums=0)
-def _run(options: _Options, x: Array, *others: Any) -> tuple[Array, BatchNormStats | None]:
-    specs = PartitionSpec(*spec_of(x)), PartitionSpec()
-    return auto_sharded(functools.partial(_compute, options), specs, x, *others)
+def run(options: Options, arguments: Arguments) -> tuple[Array, BatchNormStats | None]:
+    specs = PartitionSpec(*spec_of(arguments.x)), PartitionSpec()
+    return auto_sharded(functools.partial(_compute, options), specs, arguments)
 
 
-def _compute(
-    options: _Options,
-    x: Array,
-    scale: Array | None,
-    bias: Array | None,
-    stats: BatchNormStats | None,
-    mask: Array | None,
-    decay: Array,
-    eps: Array,
-) -> tuple[Array, BatchNormStats | None]:
-    dtype = checks.wide_dtype(*jax.tree.leaves((x, scale, bias)))
-    shape = tuple(1 if axis in options.axes else size for axis, size in enumerate(x.shape))
-
-    def per_channel(vector: Array | None, default: float = 0) -> Array:
-        return jnp.full(shape, default, dtype) if vector is None else vector.astype(dtype).reshape(shape)
-
-    x, updated = keep_real(mask, x), None
+def _compute(options: Options, arguments: Arguments) -> tuple[Array, BatchNormStats | None]:
+    x, mask, updated = keep_real(arguments.mask, arguments.x), arguments.mask, None
+    scale, bias = arguments.affine(tuple(1 if axis in options.axes else n for axis, n in enumerate(x.shape)))
     if options.training:
-        moments = local_moments(x, mask, options.axes, dtype)
+        moments = local_moments(x, mask, options.axes, scale.dtype)
         moments = pooled_moments(moments, options.peers) if options.peers else moments
-        updated = stats and _update(stats, moments, decay, options.unbiased, x)
+        updated = update(options, arguments, moments)
     else:
-        assert stats is not None
-        mean, var = map(per_channel, stats)
+        assert arguments.stats is not None
+        mean, var = (part.astype(scale.dtype).reshape(scale.shape) for part in arguments.stats)
         pivot = xla.unshared(mean, "moments")
-        moments = Moments(per_channel(None, 1), pivot, mean - pivot, var)
-    source = Source(options.training, options.peers)
-    return keep_real(
-        mask, normalise(source, x, per_channel(scale, 1), per_channel(bias), moments, eps)
-    ), updated
+        moments = Moments(jnp.ones_like(var), pivot, mean - pivot, var)
+    y = normalise(Source(options.training, options.peers), x, scale, bias, moments, arguments.eps)
+    return keep_real(mask, y), updated
 
 
-def _update(
-    stats: BatchNormStats, moments: Moments, decay: Array, unbiased: bool, x: Array
-) -> BatchNormStats:
+def update(options: Options, arguments: Arguments, moments: Moments) -> BatchNormStats | None:
+    """The running statistics after a batch with these moments."""
+    if arguments.stats is None:
+        return None
     count, pivot, offset, var = (part.ravel() for part in moments)
 
     def blend(old: Array, batch: Array, defined: Array) -> Array:
-        dtype = checks.wide_dtype(old, x)
-        old, batch, rate = old.astype(dtype), batch.astype(dtype), decay.astype(dtype)
+        dtype = checks.wide_dtype(old, arguments.x)
+        old, batch, rate = old.astype(dtype), batch.astype(dtype), arguments.decay.astype(dtype)
         return lax.stop_gradient(jnp.where(defined, rate * old + (1 - rate) * batch, old))
 
-    var = var * count / jnp.maximum(count - 1, 1) if unbiased else var
+    var = var * (count / jnp.maximum(count - 1, 1)) if options.unbiased else var
     return BatchNormStats(
-        blend(stats.mean, pivot + offset, count > 0), blend(stats.var, var, count > int(unbiased))
+        blend(arguments.stats.mean, pivot + offset, count > 0),
+        blend(arguments.stats.var, var, count > int(options.unbiased)),
     )

@@ -1,0 +1,156 @@
+"""Rows of errors: each operator's values and gradients on this device, against NumPy in float64."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import reference
+from benchmarks.timing import check
+from handgrad import ops
+
+TITLE = "Largest error in the value and the gradients, over the float64 reference's largest value"
+COLUMNS = ["float32 at the highest precision", "bfloat16"]
+TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2}
+
+
+class Case(NamedTuple):
+    operator: Callable[..., Any]
+    expected: Callable[..., Any]  # (*arrays, dy) -> the value, then each array's gradient
+    shapes: list[tuple[int, ...]]
+    mean: float = 0  # of the first array in float32
+
+
+def rows(small: bool) -> Iterator[tuple[str, Callable[[], list[str]]]]:
+    cases = dict(_convolutions()) | dict(_norms()) | dict(_losses())
+    first_of_each = {name.partition(",")[0]: name for name in reversed(cases)}.values()
+    for name, case in cases.items():
+        if not small or name in first_of_each:
+            yield name, functools.partial(_errors, name, case)
+
+
+def _errors(name: str, case: Case) -> list[str]:
+    random = np.random.default_rng(0)
+
+    @jax.jit
+    def run(dy: Any, *arrays: Any) -> Any:
+        y, pullback = jax.vjp(case.operator, *arrays)
+        return y, *pullback(dy.astype(y.dtype))
+
+    def error(dtype: str) -> float:
+        first, *others = (random.standard_normal(shape) for shape in case.shapes)
+        arrays = [a.astype(jnp.dtype(dtype)) for a in (first + case.mean * (dtype == "float32"), *others)]
+        dy = random.standard_normal(jax.eval_shape(case.operator, *arrays).shape).astype(arrays[0].dtype)
+        with jax.default_matmul_precision("highest" if dtype == "float32" else None):
+            found = run(dy, *arrays)
+        return check(name, found, case.expected(*(a.astype(float) for a in (*arrays, dy))), TOLERANCES[dtype])
+
+    return [f"{error(dtype):.0e}" for dtype in TOLERANCES]
+
+
+def _options(
+    rank: int, stride: int = 1, padding: int = 1, dilation: int = 1, groups: int = 1
+) -> dict[str, Any]:
+    per_axis = {"stride": stride, "padding": (padding, padding), "dilation": dilation}
+    return {name: [value] * rank for name, value in per_axis.items()} | {"groups": groups}
+
+
+def _convolutions() -> Iterator[tuple[str, Case]]:
+    """One layer for each way that a GPU or a TPU computes one."""
+    x = (2, 16, 9, 8)
+    layers = {
+        "strided": (x, (8, 16, 3, 3), _options(2, stride=2)),
+        "strided and dilated": (x, (8, 16, 3, 2), _options(2, stride=3, dilation=2)),
+        "depthwise": (x, (16, 1, 3, 3), _options(2, stride=2, groups=16)),
+        "grouped": (x, (16, 4, 4, 4), _options(2, stride=2, groups=4)),
+        "3-D": ((2, 8, 5, 6, 4), (8, 8, 3, 3, 3), _options(3)),
+    }
+    for name, (x_shape, w_shape, options) in layers.items():
+
+        def expected(x: Any, w: Any, dy: Any, options: Any = options) -> Any:
+            return reference.conv(x, w, **options), *reference.conv_grads(x, w, dy, **options)
+
+        yield f"conv, {name}", Case(functools.partial(ops.conv, **options), expected, [x_shape, w_shape])
+
+    options, w, y = _options(2, stride=2), (8, 16, 3, 3), (2, 8, 5, 4)
+
+    def of_transposed(y: Any, w: Any, x: Any) -> Any:
+        dx, dw = reference.conv_grads(x, w, y, **options)
+        return dx, reference.conv(x, w, **options), dw
+
+    def of_weight_grad(x: Any, y: Any, w: Any) -> Any:
+        dx, dw = reference.conv_grads(x, w, y, **options)
+        return dw, dx, reference.conv(x, w, **options)
+
+    def of_conv(x: Any, w: Any, y: Any) -> Any:
+        return reference.conv(x, w, **options), *reference.conv_grads(x, w, y, **options)
+
+    transposed = functools.partial(ops.conv_transpose, output_size=x[2:], **options)
+    yield "conv_transpose", Case(transposed, of_transposed, [y, w])
+    weight_grad = functools.partial(ops.conv_weight_grad, kernel_size=3, **options)
+    yield "conv_weight_grad", Case(weight_grad, of_weight_grad, [x, y])
+    in_lax = {"window_strides": options["stride"], "padding": options["padding"]}
+    yield "conv_general_dilated", Case(functools.partial(ops.conv_general_dilated, **in_lax), of_conv, [x, w])
+    accelerated = ops.accelerate(functools.partial(jax.lax.conv_general_dilated, **in_lax))
+    yield "accelerate", Case(accelerated, of_conv, [x, w])
+
+
+def _norms() -> Iterator[tuple[str, Case]]:
+    shapes, mask, pointwise = (
+        [(4, 8, 10, 12), (8,), (8,)],
+        np.array([0, 1, 1, 1], bool),
+        _options(2, padding=0),
+    )
+
+    def of_norm(x: Any, scale: Any, bias: Any, dy: Any, mask: Any = True) -> Any:
+        y, _, gradients = reference.batch_norm(x, scale, bias, dy, mask)
+        return y, *gradients
+
+    def synced(x: Any, scale: Any, bias: Any) -> Any:
+        def one(x: Any, real: Any) -> Any:
+            return ops.sync_batch_norm(x[None], scale, bias, axis_name="d", training=True, mask=real[None])[
+                0
+            ][0]
+
+        return jax.vmap(one, axis_name="d")(x, mask)
+
+    def of_fused(x: Any, w: Any, scale: Any, bias: Any, dy: Any) -> Any:
+        y, dz, *others = of_norm(reference.conv(x, w, **pointwise), scale, bias, dy)
+        return y, *reference.conv_grads(x, w, dz, **pointwise), *others
+
+    def folded(w: Any, scale: Any) -> Any:
+        return ops.fold_batch_norm(
+            w, None, scale, None, ops.BatchNormStats(np.ones(8), np.full(8, 4.0)), eps=0
+        )[0]
+
+    def of_folded(w: Any, scale: Any, dw: Any) -> Any:
+        return w * scale[:, None, None] / 2, dw * scale[:, None, None] / 2, (w * dw).sum((1, 2)) / 2
+
+    for name, mean in (("batch_norm", 0), ("batch_norm, mean 1e4", 1e4)):
+        yield name, Case(lambda *a: ops.batch_norm(*a, training=True)[0], of_norm, shapes, mean)
+    masked = functools.partial(of_norm, mask=mask[:, None, None, None])
+    yield "sync_batch_norm, masked, mean 1e4", Case(synced, masked, shapes, 1e4)
+    fused_shapes = [shapes[0], (32, 8, 1, 1), (32,), (32,)]
+    yield (
+        "conv_batch_norm",
+        Case(lambda *a: ops.conv_batch_norm(*a, training=True)[0], of_fused, fused_shapes, 3),
+    )
+    yield "fold_batch_norm", Case(folded, of_folded, [(8, 4, 3), (8,)])
+
+
+def _losses() -> Iterator[tuple[str, Case]]:
+    target = np.linspace(0, 1, 100, dtype=np.float32)
+
+    def expected(z: Any, dy: Any) -> Any:
+        p = 1 / (1 + np.exp(-z))
+        return reference.cross_entropy(p, target), dy * (p - target)
+
+    def from_probabilities(z: Any) -> Any:
+        return ops.binary_cross_entropy(jax.nn.sigmoid(z.astype("float32")), target, reduction="none")
+
+    from_logits = functools.partial(ops.binary_cross_entropy_with_logits, target=target, reduction="none")
+    yield "binary_cross_entropy_with_logits", Case(from_logits, expected, [(100,)])
+    yield "binary_cross_entropy", Case(from_probabilities, expected, [(100,)])

@@ -1,0 +1,99 @@
+"""Prints what handgrad's programs cost beside stock JAX's. These are counts and estimates: nothing is run."""
+
+import argparse
+import functools
+import random
+from collections.abc import Sequence
+
+import jax
+
+from benchmarks.layers import BATCH_FACTOR, Layer, listed_layers, random_layers, reported_layers
+from benchmarks.libraries import ChannelsFirst, Flax, Fused, Handgrad
+from benchmarks.networks import BLOCKS, LARGE_NETWORKS
+from benchmarks.table import Table
+from handgrad.models import mobilenet, resnet
+
+from . import work
+from .chips import CHIPS
+from .counts import Counts
+
+SECTIONS = ["listed", "random", "channels-first", "blocks", "steps"]
+
+
+class Comparison(Table):
+    """A row per program: its main cost, that and its scratch over the rival's, and both programs' counts."""
+
+    def __init__(self, chip: str, title: str, rival: str, *more: str) -> None:
+        self.cost, unit = ("megacycles", "Mcycles") if chip == "tpu" else ("megabytes", "MB moved")
+        self.counted = ["collectives", "loops", "branches"]
+        self.counted += [] if chip == "tpu" else ["cudnn_calls", "zero_fills"]
+        ratios = [f"{name} / {rival}" for name in ("cost", *more, "scratch", "kernels")]
+        super().__init__(
+            title, [unit, *ratios, *(f"{name.replace('_', ' ')}, {rival}'s" for name in self.counted)]
+        )
+
+    def compare(self, name: str, ours: Counts, rival: Counts, *more: Counts) -> None:
+        costs = [getattr(counts, self.cost) / getattr(rival, self.cost) for counts in (ours, *more)]
+        scratch = (ours.scratch_megabytes + 0.1) / (rival.scratch_megabytes + 0.1)  # either may have none
+        pairs = [f"{getattr(ours, name)}, {getattr(rival, name)}" for name in self.counted]
+        self.add(name, getattr(ours, self.cost), *costs, scratch, ours.kernels / rival.kernels, *pairs)
+
+
+def layers(chip: str, title: str, cases: Sequence[Layer], channels_last: bool = True) -> None:
+    for kind, transposed in (("forward", False), ("transposed", True)):
+        table = Comparison(chip, f"{title}: {kind}", "lax", "through accelerate")
+        for case in (case.times(BATCH_FACTOR) for case in cases if case.transposed == transposed):
+            ways = ("handgrad", "lax", "accelerate")
+            table.compare(case.name, *(work.layer(chip, case, way, channels_last) for way in ways))
+        table.summarise()
+
+
+def blocks(chip: str) -> None:
+    table = Comparison(chip, "Convolutions, batch norms and ReLUs", "Flax")
+    for name, (network, shape) in BLOCKS.items():
+        counts = functools.partial(work.block, chip, network, shape)
+        flax = counts(Flax)
+        table.compare(name, counts(Handgrad), flax)
+        if "bottlenecks" in name:
+            table.compare(f"{name}, conv_batch_norm", counts(Fused), flax)
+        if "early" in name:
+            table.compare(f"{name}, channels first", counts(ChannelsFirst), flax)
+            table.compare(f"{name}, float32", *(counts(each, "float32") for each in (Handgrad, Flax)))
+            table.compare(f"{name}, sync on 4", *(counts(each, devices=4) for each in (Handgrad, Flax)))
+
+
+def steps(chip: str) -> None:
+    table = Comparison(chip, "Training steps of the shipped models", "Flax")
+    for name, model, architecture in (("ResNet-50", resnet, {"depth": 50}), ("MobileNetV2", mobilenet, {})):
+        network, shape = LARGE_NETWORKS[name]
+        ours = work.shipped_step(chip, model, shape, **architecture)
+        table.compare(name, ours, work.library_step(chip, network, shape, Flax))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.compiled", description=__doc__)
+    parser.add_argument("chip", choices=CHIPS)
+    parser.add_argument(
+        "sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)} (default: all)"
+    )
+    parser.add_argument("--seed", type=int, default=random.randrange(10_000), help="for the random layers")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(SECTIONS):
+        parser.error(f"unknown sections {sorted(unknown)}: choose from {SECTIONS}")
+    chip = arguments.chip
+    print(f"Compiled by JAX {jax.__version__} for one {CHIPS[chip]}, in bfloat16, and not run")
+    for section in arguments.sections or SECTIONS:
+        match section:
+            case "listed":
+                layers(chip, "Listed and reported layers", listed_layers() + reported_layers())
+            case "random":
+                layers(chip, f"Random layers, seed {arguments.seed}", random_layers(arguments.seed))
+            case "channels-first":
+                layers(chip, "Listed layers, channels first", listed_layers(), channels_last=False)
+            case "blocks":
+                blocks(chip)
+            case "steps":
+                steps(chip)
+
+
+main()
