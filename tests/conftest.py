@@ -31,3 +31,12 @@ def platform(request):
         jax.clear_caches()
         yield request.param
     jax.clear_caches()
+
+
+@pytest.fixture(scope="module")
+def quick_compiles():
+    """For tests of what surrounds the operators, which spend their time compiling tiny programs."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)

@@ -1,32 +1,33 @@
-"""Rewrites a traced function so that its lax convolutions run on the tuned kernels."""
+"""Runs a function with its lax convolutions replaced, and all else as it would have been.
+
+The function is traced on its real arguments, so what it changes in them is changed. It leaves tracers
+behind, in its result and wherever it stored an array. Those are the outputs of the jaxpr, and their
+values take their places.
+"""
 
 import functools
 import warnings
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
-from . import bridge
+from . import objects
+from .nnx import Loan
+from .rewrite import rewrite
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
-
-# The primitives whose bodies are ordinary JAX. Of the custom rules, only the function is rewritten.
-_ENTERED = {"jit", "scan", "cond", "while", "remat2", "shard_map", "custom_jvp_call", "custom_vjp_call"}
-# An inner jit is compiled again for each new jaxpr object, so each is rewritten once. None means unchanged.
-_rewritten: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def accelerate(fn: Callable[Params, Result]) -> Callable[Params, Result]:
     """Returns `fn` with its `lax` convolutions run as `conv_general_dilated` runs them.
 
-    Each call traces `fn`, so put `jax.jit` around the result. Array arguments, of any shape and in any
-    pytree, are traced; other leaves are passed as they are. If `fn` cannot be traced, it runs unchanged
-    with a warning.
+    Each call traces `fn`, so put `jax.jit` around the result. Arguments are passed as they are, and what
+    `fn` changes in them, or in a model, stays changed. If `fn` cannot be traced, it runs unchanged with a
+    warning.
 
     Example:
         >>> def upsample(x, kernel):
@@ -39,108 +40,63 @@ def accelerate(fn: Callable[Params, Result]) -> Callable[Params, Result]:
 
     @functools.wraps(fn, updated=())
     def accelerated(*args: Params.args, **kwargs: Params.kwargs) -> Result:
-        call = (fn, args, kwargs)  # fn may be a pytree too: an Equinox or NNX model
-        arrays, rebuild_call = _split_arrays(call)
-        rebuild_results = []
-
-        def flat(*arrays: Any) -> list[Any]:
-            copy = fn, args, kwargs = rebuild_call(arrays)
-            variables = [(variable, variable.get_raw_value()) for variable in _variables(copy)]
-            result = fn(*args, **kwargs)
-            changes = {
-                i: v.get_raw_value() for i, (v, old) in enumerate(variables) if v.get_raw_value() is not old
-            }
-            outputs, rebuild = _split_arrays((result, changes))
-            rebuild_results.append(rebuild)
-            return outputs
-
+        call = [fn, args, kwargs]
+        before = objects.Snapshot(call)
         try:
-            jaxpr = jax.make_jaxpr(flat)(*arrays)
-        except Exception as error:
-            failure = f"{type(error).__name__}: {error}".splitlines()[0]
-        else:
-            result, changes = rebuild_results[0](jaxpr_as_fun(_rewrite(jaxpr))(*arrays))
-            for index, variable in enumerate(_variables(call)):
-                if index in changes:
-                    variable.set_raw_value(changes[index])
-            return result
+            return _run_rewritten(call)
+        except BaseException as error:
+            before.restore()
+            if not isinstance(error, _Untraceable):
+                raise
+            cause = str(error)
         result = fn(*args, **kwargs)  # an error of fn's own is raised again here
         warnings.warn(
-            f"accelerate could not trace its function, which ran unchanged ({failure})", stacklevel=2
+            f"accelerate could not trace its function, which ran unchanged ({cause}). The attempt's changes "
+            "to objects were undone, but its other effects, such as drawing from an iterator, may repeat.",
+            stacklevel=2,
         )
         return result
 
     return accelerated
 
 
-def _split_arrays(tree: Any) -> tuple[list[Any], Callable[[Any], Any]]:
-    """A pytree's arrays, and a function that rebuilds it around other arrays."""
-    leaves, structure = jax.tree.flatten(tree)
-    count = len(leaves)
-    others = {index: leaf for index, leaf in enumerate(leaves) if not _is_array(leaf)}
-
-    def rebuild(arrays: Any) -> Any:
-        arrays = iter(arrays)
-        return jax.tree.unflatten(
-            structure, (others[i] if i in others else next(arrays) for i in range(count))
-        )
-
-    return list(filter(_is_array, leaves)), rebuild
+class _Untraceable(Exception):
+    pass
 
 
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUMm")
+def _run_rewritten(call: list[Any]) -> Any:
+    """`call` is `[fn, args, kwargs]`. The result joins it, so that one walk finds all that `fn` made."""
+    loan, left_behind = Loan(call), list[Any]()
+    outer_tracers = _tracers(call)
+    passed = objects.reachable(call[1:], through_functions=False)
+    buffers = [(x, x.copy()) for x in passed if type(x) is np.ndarray and x.flags.writeable]
+
+    def under_accelerate() -> list[Any]:
+        loan.lend()
+        fn, args, kwargs = call
+        call.append(fn(*args, **kwargs))
+        if isinstance(call[-1], Iterator):
+            raise ValueError("it returns an iterator")
+        # The jaxpr reads a NumPy array when it runs, not when the function did.
+        if any(x.tobytes() != old.tobytes() for x, old in buffers):
+            raise ValueError("it writes to a NumPy argument")
+        left_behind.extend(x for key, x in _tracers([call, loan.copies]).items() if key not in outer_tracers)
+        return left_behind
+
+    with loan.open():
+        try:
+            jaxpr = jax.make_jaxpr(under_accelerate)()
+        except Exception as error:
+            for x, old in buffers:
+                np.copyto(x, old)
+            raise _Untraceable(f"{type(error).__name__}: {error}".splitlines()[0]) from error
+        jaxpr = rewrite(jaxpr)
+        outputs = jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts)  # jaxpr_as_fun would turn off debug_nans
+        values = map(jnp.asarray, outputs)  # a constant may come out as NumPy's
+        objects.replace([call, loan.copies], dict(zip(map(id, left_behind), values)))
+        loan.take_back()
+    return call[-1]
 
 
-def _variables(tree: Any) -> list[Any]:
-    """Flax NNX's variables, which a model updates in place. Tracing updates only their copies."""
-
-    def is_variable(node: Any) -> bool:
-        return hasattr(type(node), "set_raw_value")
-
-    return list(filter(is_variable, jax.tree.leaves(tree, is_leaf=is_variable)))
-
-
-def _rewrite(value: Any) -> Any:
-    """Rewrites any jaxprs in an equation's parameter. Returns the same object if nothing changes."""
-    if type(value) in (tuple, list):
-        items = [_rewrite(item) for item in value]
-        return value if _same(items, value) else type(value)(items)
-    if not isinstance(value, (Jaxpr, ClosedJaxpr)):
-        return value
-    if value not in _rewritten:
-        if isinstance(value, Jaxpr):
-            equations = [_rewrite_equation(equation) for equation in value.eqns]
-            _rewritten[value] = None if _same(equations, value.eqns) else value.replace(eqns=equations)
-        else:
-            jaxpr = _rewrite(value.jaxpr)
-            _rewritten[value] = None if jaxpr is value.jaxpr else value.replace(jaxpr=jaxpr)
-    return _rewritten[value] or value
-
-
-def _rewrite_equation(equation: Any) -> Any:
-    if plan := bridge.plan_for(equation):
-        with equation.ctx.manager:
-            traced = jax.make_jaxpr(lambda *operands: bridge.run(plan, *operands))
-            with jax.disable_jit(False):  # so that the replacement is a single equation
-                (call,) = traced(*(operand.aval for operand in equation.invars)).eqns
-        return equation.replace(primitive=call.primitive, params=call.params)
-    if equation.primitive.name not in _ENTERED:
-        return equation
-    params: dict[str, Any] = {}
-
-    def rewrite_params() -> None:
-        params.update({name: _rewrite(value) for name, value in equation.params.items()})
-
-    if equation.params.get("check_vma"):  # only inside a shard_map does tracing keep track of varying axes
-        with equation.ctx.manager:
-            jax.eval_shape(
-                jax.shard_map(rewrite_params, mesh=equation.params["mesh"], in_specs=(), out_specs=None)
-            )
-    else:
-        rewrite_params()
-    return equation if _same(params.values(), equation.params.values()) else equation.replace(params=params)
-
-
-def _same(first: Any, second: Any) -> bool:
-    return all(a is b for a, b in zip(first, second))
+def _tracers(root: Any) -> dict[int, Any]:
+    return {id(node): node for node in objects.reachable(root) if isinstance(node, jax.core.Tracer)}

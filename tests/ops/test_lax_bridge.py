@@ -151,7 +151,7 @@ def test_what_cannot_be_traced_runs_unchanged():
         return layer(x, w) if x.sum() > 0 else -layer(x, w)
 
     with pytest.warns(UserWarning, match="could not trace"):
-        assert_close(ops.accelerate(branching)(*ARGUMENTS), branching(*ARGUMENTS))
+        assert_close(ops.accelerate(branching)(*map(jnp.asarray, ARGUMENTS)), branching(*ARGUMENTS))
     with pytest.raises(ZeroDivisionError):
         ops.accelerate(lambda: 1 / 0)()
 

@@ -1,18 +1,35 @@
 """Unchanged Flax and Equinox models through `accelerate`, and the porting table's recipes for them."""
 
 import equinox as eqx
+import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 
 from handgrad import ops
 from support import assert_close, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 (X,) = normal(0, (2, 6, 6, 4), dtype="float32")
-KEY = jax.random.key(0)
+KEY = jax.random.key(0, impl="unsafe_rbg")  # threefry takes a second to compile for each shape
 LAST = {"layout": "channels_last"}
+
+
+def drawn(key, shape, dtype="float32"):
+    """An initialiser that compiles nothing."""
+    return jnp.asarray(normal(1, shape, dtype=dtype)[0] / 4)
+
+
+def linen_output(layer, x):
+    """Its variables, all drawn but for zero biases, and its output."""
+    variables = jax.tree.map(
+        lambda p: drawn(KEY, p.shape) if p.ndim > 1 else np.zeros(p.shape, p.dtype),
+        jax.eval_shape(layer.init, KEY, x),
+    )
+    return jax.jit(layer.apply)(variables, x), variables
 
 
 def assert_accelerated(loss, model, value_and_grad=jax.value_and_grad, jit=jax.jit):
@@ -30,7 +47,7 @@ def test_linen_model():
         nn.ConvTranspose(3, (4, 4), (2, 2)),
     ]
     model = nn.Sequential(layers)
-    assert_accelerated(lambda params: jnp.sin(model.apply(params, X)).sum(), model.init(KEY, X))
+    assert_accelerated(lambda params: jnp.sin(model.apply(params, X)).sum(), linen_output(model, X)[1])
 
 
 def test_linen_hook():
@@ -38,18 +55,21 @@ def test_linen_hook():
         nn.Conv(6, (3, 2), 2, "CIRCULAR", **hook)
         for hook in ({}, {"conv_general_dilated": ops.conv_general_dilated})
     )
-    params = stock.init(KEY, X)
+    params = linen_output(stock, X)[1]
     found, expected = (
-        jax.value_and_grad(lambda p, m=m: jnp.sin(m.apply(p, X)).sum())(params) for m in (hooked, stock)
+        jax.jit(jax.value_and_grad(lambda p, m=m: jnp.sin(m.apply(p, X)).sum()))(params)
+        for m in (hooked, stock)
     )
     assert_close(found, expected, 1e-5)
 
 
 def nnx_model(norm):
-    rngs = nnx.Rngs(0)
+    rngs = nnx.Rngs(KEY)
     middle = [nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)] if norm else []
     return nnx.Sequential(
-        nnx.Conv(4, 8, (3, 3), rngs=rngs), *middle, nnx.ConvTranspose(8, 3, (4, 4), (2, 2), rngs=rngs)
+        nnx.Conv(4, 8, (3, 3), kernel_init=drawn, rngs=rngs),
+        *middle,
+        nnx.ConvTranspose(8, 3, (4, 4), (2, 2), kernel_init=drawn, rngs=rngs),
     )
 
 
@@ -62,7 +82,7 @@ def test_nnx_state_is_updated_in_place():
         return jnp.sin(model(X)).sum()
 
     stock, accelerated = nnx_model(norm=True), nnx_model(norm=True)
-    assert_close(ops.accelerate(accelerated)(X), stock(X), 1e-5)
+    assert_close(ops.accelerate(accelerated)(X), nnx.jit(lambda model: model(X))(stock), 1e-5)
     found = nnx.jit(nnx.value_and_grad(ops.accelerate(loss)))(accelerated)
     assert_close(found, nnx.jit(nnx.value_and_grad(loss))(stock), 1e-4)
     assert_close(
@@ -70,6 +90,46 @@ def test_nnx_state_is_updated_in_place():
     )
 
 
+def test_a_shared_nnx_layer_stays_shared():
+    def step(model):
+        grads = nnx.grad(lambda model: model(jnp.ones((1, 1, 1))).sum())(model)
+        nnx.update(model, jax.tree.map(lambda p, g: p - 0.25 * g, nnx.state(model), grads))
+
+    layer = nnx.Conv(1, 1, 1, use_bias=False, kernel_init=nnx.initializers.constant(2), rngs=nnx.Rngs(KEY))
+    model = nnx.Sequential(layer, layer)
+    nnx.jit(ops.accelerate(step))(model)
+    assert model.layers[0] is model.layers[1] is layer and layer.kernel[...].item() == 1
+
+
+def test_nnx_modes_and_new_models_arrive():
+    def freeze(model):
+        model.eval()
+        return model, nnx.BatchNorm(4, rngs=nnx.Rngs(KEY))
+
+    model = nnx_model(norm=True)
+    same, new = ops.accelerate(freeze)(model)
+    assert same is model and model.layers[1].use_running_average and model.layers[2].deterministic
+    new(X)
+    assert_close(new.mean[...], 0.01 * X.mean((0, 1, 2)), 1e-6)
+
+
+def test_an_nnx_model_of_an_outer_trace_may_be_read_but_not_changed():
+    model = nnx_model(norm=True)
+    with pytest.raises(flax.errors.TraceContextError):
+        jax.eval_shape(ops.accelerate(model), X)
+    assert not model.layers[1].mean[...].any()
+    model.eval()
+    assert "conv_general_dilated[" not in str(jax.make_jaxpr(ops.accelerate(model))(X))
+
+
+def test_an_nnx_model_that_is_only_closed_over_is_updated_once_with_a_warning():
+    rngs = nnx.Rngs(KEY)
+    with pytest.warns(UserWarning, match="TraceContextError"):
+        ops.accelerate(lambda: rngs())()
+    assert rngs.default.count[...] == 1
+
+
+@pytest.mark.filterwarnings(r"ignore:\s*Possibly assigning a JAX-transformed")
 def test_equinox_model():
     layers = [
         eqx.nn.Conv2d(4, 8, 3, groups=2, key=KEY),
@@ -84,7 +144,7 @@ def test_equinox_model():
 
 
 def test_flax_conv_and_batch_norm_recipes():
-    y, variables = nn.Conv(6, (4, 3), 2, feature_group_count=2).init_with_output(KEY, X)
+    y, variables = linen_output(nn.Conv(6, (4, 3), 2, feature_group_count=2), X)
     kernel = variables["params"]["kernel"]
     assert_close(
         ops.conv(X, kernel, stride=2, padding="same", groups=2, kernel_layout="HWIO", **LAST), y, 1e-5
@@ -93,6 +153,22 @@ def test_flax_conv_and_batch_norm_recipes():
     expected = norm.apply(norm.init(KEY, X), X, mutable="batch_stats")
     assert_close(
         ops.batch_norm(X, stats=ops.BatchNormStats.init(4), training=True, decay=0.8, **LAST), expected, 1e-5
+    )
+
+
+@pytest.mark.parametrize(("k", "stride", "dilation"), [(3, 2, 1), (4, 3, 1), (2, 2, 3)])
+@pytest.mark.parametrize("mode", ["circular", "reflect"])
+def test_flax_padding_mode_recipes(k, stride, dilation, mode):
+    y, variables = linen_output(nn.Conv(3, k, stride, mode.upper(), kernel_dilation=dilation), X[0])
+    span = dilation * (k - 1) + 1
+    options = {
+        "padding": [((span - 1) // 2, span // 2)],
+        "padding_mode": mode,
+        "kernel_layout": "WIO",
+        **LAST,
+    }
+    assert_close(
+        ops.conv(X[0], variables["params"]["kernel"], stride=stride, dilation=dilation, **options), y, 1e-5
     )
 
 
@@ -109,7 +185,7 @@ def test_flax_conv_and_batch_norm_recipes():
 @pytest.mark.parametrize("transpose_kernel", [False, True])
 def test_flax_transposed_recipes(k, stride, padding, options, transpose_kernel):
     layer = nn.ConvTranspose(3, (k, k), (stride, stride), padding, transpose_kernel=transpose_kernel)
-    y, variables = layer.init_with_output(KEY, X)
+    y, variables = linen_output(layer, X)
     kernel = variables["params"]["kernel"]
     kernel, order = (kernel, "HWOI") if transpose_kernel else (kernel[::-1, ::-1], "HWIO")
     assert_close(

@@ -2,13 +2,15 @@
 
 import os
 
+import jax
 import pytest
 
 from handgrad import ops
 from support import assert_close, normal
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
-layers = pytest.importorskip("keras").layers
+keras = pytest.importorskip("keras")
+layers = keras.layers
 (X,) = normal(0, (2, 6, 7, 4), dtype="float32")
 OPTIONS = {"stride": 2, "layout": "channels_last"}
 
@@ -28,6 +30,33 @@ def test_convolutions(padding, k):
     layer = layers.DepthwiseConv2D(k, 2, padding, depth_multiplier=2)
     y, kernel = layer(X), layer.get_weights()[0].reshape(k, k, 1, 8)
     assert_close(ops.conv(X, kernel, padding=padding, groups=4, kernel_layout="HWIO", **OPTIONS), y, 1e-5)
+
+
+@pytest.mark.parametrize(("padding", "options"), [("valid", {"output_padding": 1}), ("same", {})])
+def test_a_transposed_kernel_smaller_than_its_stride(padding, options):
+    layer = layers.Conv2DTranspose(6, 2, 3, padding)
+    y, options = layer(X), OPTIONS | options | {"stride": 3, "padding": padding}
+    assert_close(ops.conv_transpose(X, *layer.get_weights(), kernel_layout="HWOI", **options), y, 1e-5)
+
+
+@pytest.mark.parametrize("is_built", [True, False])
+def test_a_model_under_accelerate_keeps_its_state(is_built):
+    def make():
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([layers.Conv2D(3, 3), layers.BatchNormalization(), layers.Dropout(0.5)])
+        if is_built:
+            model.build(X.shape)
+        return model
+
+    stock, model = make(), make()
+    for _ in range(2):
+        assert_close(ops.accelerate(model)(X, training=True), stock(X, training=True), 1e-5)
+    assert_close([model(X), model.get_weights()], [stock(X), stock.get_weights()], 1e-5)
+    variables = [
+        [v.value for v in part] for part in (model.trainable_variables, model.non_trainable_variables)
+    ]
+    step = jax.make_jaxpr(lambda *a: ops.accelerate(model.stateless_call)(*a, training=True))(*variables, X)
+    assert "conv_general_dilated[" not in str(step)
 
 
 def test_batch_norm():
