@@ -7,10 +7,15 @@ from ._losses.binary import binary_cross_entropy, binary_cross_entropy_with_logi
 from ._norm.batch import BatchNormStats, batch_norm, sync_batch_norm
 from ._norm.fold import fold_batch_norm
 from ._norm.fused import conv_batch_norm
+from ._pool.api import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
+from ._resize.api import resize
 
 __all__ = [
     "BatchNormStats",
     "accelerate",
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
+    "avg_pool",
     "batch_norm",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
@@ -20,5 +25,7 @@ __all__ = [
     "conv_transpose",
     "conv_weight_grad",
     "fold_batch_norm",
+    "max_pool",
+    "resize",
     "sync_batch_norm",
 ]

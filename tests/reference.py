@@ -73,3 +73,60 @@ def cross_entropy(p, target, weight=1.0, pos_weight=1.0):
 def complex_step(function, arguments, index):
     """An elementwise function's derivative in one argument, exact to rounding."""
     return function(*(a + 1e-30j * (i == index) for i, a in enumerate(arguments))).imag / 1e-30
+
+
+def sliding_cells(size, window, stride, padding, dilation=1, ceil_mode=False):
+    """Along one axis, the cells of each window. Those outside `range(size)` are padding."""
+    (low, high), windows = padding, []
+    for start in itertools.count(-low, stride):
+        cells = range(start, start + dilation * window, dilation)
+        hangs_over = cells[-1] - (size + high - 1)
+        if hangs_over > 0 and not (ceil_mode and hangs_over < stride and start < size):
+            return windows
+        windows.append([cell for cell in cells if cell < size + high])
+
+
+def adaptive_cells(size, outputs):
+    return [
+        [q for q in range(size) if p * size < (q + 1) * outputs and q * outputs < (p + 1) * size]
+        for p in range(outputs)
+    ]
+
+
+def pool(x, dy, windows, kind, count_include_pad=True):
+    """y and dx, from each axis's windows."""
+    y, dx = np.zeros(dy.shape), np.zeros(x.shape)
+    for at in np.ndindex(*dy.shape):
+        padded = list(itertools.product(*(axis[p] for axis, p in zip(windows, at[2:]))))
+        cells = [at[:2] + q for q in padded if all(0 <= i < n for i, n in zip(q, x.shape[2:]))]
+        count = len(padded if count_include_pad else cells)
+        if kind == "max":
+            nans = [cell for cell in cells if np.isnan(x[cell])]
+            cells, count = [nans[-1] if nans else max(cells, key=x.__getitem__)], 1
+        for cell in cells:
+            y[at] += x[cell] / count
+            dx[cell] += dy[at] / count
+    return y, dx
+
+
+def _filter(distance, method, slope):
+    d = abs(distance)
+    if method == "linear" or d >= 2:
+        return max(1 - d, 0)
+    return np.polyval([slope + 2, -slope - 3, 0, 1] if d < 1 else slope * np.array([1, -5, 8, -4]), d)
+
+
+def resize_matrix(size, outputs, method, align_corners=False, antialias=False):
+    """`(outputs, size)`: one axis's weights."""
+    matrix = np.zeros((outputs, size))
+    spacing = (size - 1) / max(outputs - 1, 1) if align_corners else size / outputs
+    for p, row in enumerate(matrix):
+        centre = p * spacing if align_corners else (p + 0.5) * spacing - 0.5
+        if method.startswith("nearest"):
+            row[(2 * p + (method == "nearest_exact")) * size // (2 * outputs)] = 1
+        elif antialias:
+            row += [_filter((q - centre) / max(spacing, 1), method, -0.5) for q in range(size)]
+        else:
+            for q in range(-3, size + 3):
+                row[min(max(q, 0), size - 1)] += _filter(q - centre, method, -0.75)
+    return matrix / matrix.sum(1, keepdims=True)

@@ -37,7 +37,7 @@ def as_float_array(name: str, value: Any) -> Array:
 
 
 def as_int(name: str, value: Any, minimum: int) -> int:
-    _require_static(name, value)
+    require_static(name, value)
     try:
         number = None if isinstance(value, bool) else operator.index(value)
     except TypeError:
@@ -52,7 +52,7 @@ def as_int(name: str, value: Any, minimum: int) -> int:
 
 
 def as_flag(name: str, value: Any) -> bool:
-    _require_static(name, value)
+    require_static(name, value)
     if not isinstance(value, (int, np.bool_, np.integer)) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
@@ -109,6 +109,6 @@ def is_traced(value: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
-def _require_static(name: str, value: Any) -> None:
+def require_static(name: str, value: Any) -> None:
     if is_traced(value):
         raise TypeError(f"{name} must be known while tracing, got a traced value: list it in static_argnames")

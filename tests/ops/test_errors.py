@@ -26,6 +26,11 @@ fold = functools.partial(
     ops.fold_batch_norm, weight=ones(4, 6, 3), bias=None, scale=None, shift=None, stats=STATS
 )
 loss = functools.partial(ops.binary_cross_entropy_with_logits, logits=ones(4, 3), target=ones(4, 3))
+max_pool = functools.partial(ops.max_pool, x=ones(2, 4, 8, 8), window=2)
+avg_pool = functools.partial(ops.avg_pool, x=ones(2, 4, 8, 8), window=2)
+adaptive_max = functools.partial(ops.adaptive_max_pool, x=ones(2, 4, 8, 8), output_size=2)
+adaptive_avg = functools.partial(ops.adaptive_avg_pool, x=ones(2, 4, 8, 8), output_size=2)
+resize = functools.partial(ops.resize, x=ones(2, 4, 8, 8))
 
 
 def mapped_sync(**options):
@@ -139,6 +144,30 @@ REFUSALS = [
     (mapped_sync, {"axis_index_groups": [0, 1, 2, 3]}, ValueError, "axis_index_groups must be lists"),
     (fold, {"transposed": True}, ValueError, "stats.mean must have shape (6,) … check transposed=True"),
     (fold, {"groups": 3}, ValueError, "groups=3 must divide the 4 channels"),
+    (max_pool, {"x": ones(8, 8)}, ValueError, "1, 2 or 3 spatial axes, got shape (8, 8): one example needs"),
+    (max_pool, {"x": ones(4, 8, 8), "window": (2, 2)}, ValueError, "names 2 spatial axes … such as 'CHW'"),
+    (max_pool, {"x": ones(2, 4, 8, dtype="complex64")}, TypeError, "x must be real"),
+    (max_pool, {"window": 0}, ValueError, "window must be at least 1"),
+    (max_pool, {"window": 9}, ValueError, "window (9, 9) spans … only (8, 8) with padding"),
+    (max_pool, {"window": 10, "stride": 2, "ceil_mode": True}, ValueError, "window (10, 10) spans"),
+    (max_pool, {"padding": 2}, ValueError, "leaves a window of (2, 2) … with no cell of x"),
+    (max_pool, {"ceil_mode": "yes"}, TypeError, "ceil_mode must be True or False"),
+    (avg_pool, {"x": ones(2, 4, 8, dtype="uint8")}, TypeError, "x must be floating-point, got uint8"),
+    (avg_pool, {"stride": 1.5}, TypeError, "stride must be an int, got 1.5"),
+    (adaptive_avg, {"output_size": (2, 0)}, ValueError, "output_size must be at least 1"),
+    (adaptive_avg, {"x": ones(2, 4, 0)}, ValueError, "at least one cell along each spatial axis"),
+    (adaptive_max, {"output_size": (1, 2, 3, 4)}, ValueError, "output_size must be an int or one per"),
+    (resize, {}, ValueError, "pass either size or scale, got size=None and scale=None"),
+    (resize, {"size": 4, "scale": 2}, ValueError, "pass either size or scale, got size=4 and scale=2"),
+    (resize, {"size": (2, 4, 16, 16)}, ValueError, "size must be an int or one per spatial axis (2 here)"),
+    (resize, {"scale": 0.1}, ValueError, "leave at least one cell of x's size (8, 8), got 0.1"),
+    (resize, {"scale": np.nan}, ValueError, "scale must be finite"),
+    (resize, {"scale": "2"}, TypeError, "scale must be a number"),
+    (functools.partial(traced, resize), {"scale": 2.0}, TypeError, "scale must be known while tracing"),
+    (resize, {"size": 4, "method": "area"}, ValueError, "method must be one of 'nearest'"),
+    (resize, {"size": 4, "align_corners": True}, ValueError, "align_corners=True needs method 'linear'"),
+    (resize, {"size": 4, "antialias": True}, ValueError, "antialias=True needs method 'linear'"),
+    (resize, {"x": ones(2, 4, 8, dtype=int), "size": 4, "method": "linear"}, TypeError, "floating-point"),
     (loss, {"target": ones(3)}, ValueError, "target must … (4, 3), got shape (3,)"),
     (loss, {"weight": ones(4)}, ValueError, "weight must broadcast … (4, 3), got shape (4,)"),
     (loss, {"pos_weight": ones(2, 4, 3)}, ValueError, "pos_weight must broadcast"),

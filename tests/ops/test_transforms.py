@@ -47,6 +47,21 @@ def plain_loss(p, t):
     return -t * jnp.log(p) - (1 - t) * jnp.log1p(-p)
 
 
+def side_by_side(*functions):
+    """One row for operators of x alone that share their rule."""
+
+    def joined(x, w):
+        x = x * w[None, None]
+        return jnp.concatenate([function(x) for function in functions], 1)
+
+    return joined
+
+
+def pairs(x):
+    return x.reshape(len(x), 2, 2, 2)
+
+
+LAST = {"layout": "channels_last"}
 CONV = {"stride": 2, "padding": 1, "groups": 2}
 OPERATORS = {
     "conv": Operator(lambda x, w: ops.conv(x, w, **CONV), lax_conv, ((4, 4, 5), (6, 2, 3))),
@@ -62,6 +77,21 @@ OPERATORS = {
         lambda x, s: ops.batch_norm(x, s, s**2, training=True, layout="NLC")[0],
         lambda x, s: plain_batch_norm(x, s, s**2),
         ((4, 3, 2), (2,)),
+    ),
+    # Equal windows in a row share their compiled program.
+    "max_pool, adaptive_max_pool": Operator(
+        side_by_side(lambda x: ops.max_pool(x, 2, **LAST), lambda x: ops.adaptive_max_pool(x, 2, **LAST)),
+        lambda x, w: jnp.tile(pairs(x * w[None, None]).max(2), (1, 2, 1)),
+        ((4, 4, 2), (2,)),
+    ),
+    "avg_pool, adaptive_avg_pool, resize": Operator(
+        side_by_side(
+            lambda x: ops.avg_pool(x, 2, count_include_pad=False, **LAST),
+            lambda x: ops.adaptive_avg_pool(x, 2, **LAST),
+            lambda x: ops.resize(x, 2, method="linear", **LAST),
+        ),
+        lambda x, w: jnp.tile(pairs(x * w[None, None]).mean(2), (1, 3, 1)),
+        ((4, 4, 2), (2,)),
     ),
     "from_logits": Operator(
         lambda x, w: ops.binary_cross_entropy_with_logits(x, jnp.cos(x) ** 2, weight=w, reduction="none"),

@@ -1,0 +1,1 @@
+"""Pooling, and the sums over runs of cells that resizing shares with it."""

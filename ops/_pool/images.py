@@ -1,0 +1,41 @@
+"""The way in and out for an operator that maps each channel of each image on its own."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from .._core import checks
+from .._core.checks import Ints
+from .._core.layout import Layout
+from .._core.sharding import auto_sharded, spec_of
+from .._core.window import require_cells
+from .runs import Map
+
+
+def parse_images(x: Array, layout: Any, name: str, option: Any) -> tuple[Layout, Ints]:
+    """The layout and the spatial size. `option` is the one that tells how many axes the caller means."""
+    order = Layout.parse(layout, x.shape, batched=True)
+    size = order.spatial_size(x.shape)
+    hint = "one example needs a spelled-out layout, such as 'CHW' or 'HWC'"
+    if not 1 <= len(size) <= 3:
+        raise ValueError(
+            f"x must have a batch, channels and 1, 2 or 3 spatial axes, got shape {x.shape}: {hint}"
+        )
+    if order.batched and checks.is_sequence(option) and len(option) == len(size) + 1:
+        raise ValueError(
+            f"{name} {option!r} names {len(option)} spatial axes, but x of shape {x.shape} has {len(size)} "
+            f"beside its batch and channels: {hint}"
+        )
+    require_cells(size)
+    return order, size
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def run(operator: Callable[[Map, Array], Array], map: Map, layout: Layout, x: Array) -> Array:
+    whole = layout.spatial_size(tuple(range(x.ndim)))
+    spec = PartitionSpec(*(None if axis in whole else names for axis, names in enumerate(spec_of(x))))
+    return auto_sharded(lambda x: layout.from_canonical(operator(map, layout.to_canonical(x))), spec, x)

@@ -1,0 +1,125 @@
+"""Combines the cells of runs, tap by tap, in a program that grows with neither the image nor the window.
+
+A tap reads one whole row of channels for each result. So stride, padding, dilation and rank all become
+arithmetic on row numbers, and the compiler fuses several taps into one vectorised pass.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._core import xla
+from .runs import Runs
+
+# More taps in one pass save trips through memory, and cost compile time.
+FUSED_TAPS = 16
+# With fewer channels, finding a row costs more than reading it. One axis at a time has longer rows.
+JOINT_CHANNELS = 8
+# Up to this size, the compiler's waste costs less than keeping it from that.
+SMALL_ELEMENTS = 1024
+
+
+class Tap(NamedTuple):
+    """A column each, with one row per result."""
+
+    cell: Array  # past a run's end, its last cell
+    inside: Array | None  # None for all true
+    weight: Array | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """Reads along some neighbouring axes at once."""
+
+    runs: dict[int, Runs]
+    on_cpu: bool
+
+    def fold(
+        self, term: Callable[..., Any], combine: Callable[..., Any], identity: Any, *arrays: Array
+    ) -> Any:
+        """Combines `term(tap, *what the tap reads of each array)` over the taps, in any order.
+
+        `identity` is the scalar that `combine` ignores, or a tuple of them.
+        """
+        before, after = arrays[0].shape[: min(self.runs)], arrays[0].shape[max(self.runs) + 1 :]
+        cells = math.prod(runs.cells for runs in self.runs.values())
+        tables = [array.reshape(math.prod(before), cells, math.prod(after)) for array in arrays]
+
+        def read(number: Any) -> Any:
+            tap = self._locate(number, jax.tree.leaves(identity)[0].dtype)
+            return term(tap, *(_rows(table, tap.cell) for table in tables))
+
+        count = math.prod(runs.taps for runs in self.runs.values())
+        if count <= FUSED_TAPS:
+            total = functools.reduce(combine, map(read, range(count)))
+        elif self.on_cpu:  # which would store every tap for a reduction
+            total = _in_passes(jax.jit(read, inline=True), combine, identity, count)
+        else:
+            total = lax.reduce(jax.vmap(read)(lax.iota(np.int32, count)), identity, combine, (0,))
+        size = [len(runs.first) for runs in self.runs.values()]
+        return jax.tree.map(lambda table: table.reshape(*before, *size, *after), total)
+
+    def _locate(self, number: Any, dtype: np.dtype) -> Tap:
+        xp: Any = np if isinstance(number, int) else jnp  # a known tap's arithmetic is done here
+        size, later = (
+            [len(r.first) for r in self.runs.values()],
+            math.prod(r.taps for r in self.runs.values()),
+        )
+        cells, insides, weights = [], [], []
+        for axis, runs in enumerate(self.runs.values()):
+            later //= runs.taps
+            tap, number = divmod(number, later)
+            first, count = runs.first.astype(np.int32), runs.count.astype(np.int32)
+            cell = xp.maximum(first + xp.minimum(tap, count - 1) * runs.step, 0)
+            cell *= math.prod(other.cells for other in [*self.runs.values()][axis + 1 :])
+            cells.append(lax.broadcast_in_dim(cell, size, (axis,)))
+            if xp is jnp or tap >= count.min():
+                insides.append(lax.broadcast_in_dim(tap < count, size, (axis,)))
+            if runs.weights is not None:
+                weights.append(lax.broadcast_in_dim(xp.asarray(runs.weights, dtype)[:, tap], size, (axis,)))
+        parts = (lax.add, cells), (lax.bitwise_and, insides), (lax.mul, weights)
+        return Tap._make(functools.reduce(join, own).reshape(-1, 1) if own else None for join, own in parts)
+
+
+def apart(function: Callable[..., Array], *arrays: Array) -> Array:
+    """For a CPU, which would compute an array anew at every tap, or store the taps that two passes share."""
+    is_small = all(isinstance(array.size, int) and array.size <= SMALL_ELEMENTS for array in arrays)
+    return function(*arrays) if is_small else xla.unfused(function, *arrays)
+
+
+def _rows(table: Array, cells: Array) -> Array:
+    """`table[:, cells]`. With the batch as a plain axis of the rows, XLA would transpose them."""
+    numbers = lax.GatherDimensionNumbers((2,), (1,), (1,), (0,), (0,))
+    cells = lax.broadcast(cells, table.shape[:1])
+    return lax.gather(table, cells, numbers, (1, 1, table.shape[2]), mode="promise_in_bounds")
+
+
+def _in_passes(read: Callable[..., Any], combine: Callable[..., Any], identity: Any, count: int) -> Any:
+    """The last pass may read past `count`: those taps lie outside every run."""
+    passes = math.ceil(count / (FUSED_TAPS // 2))
+    fused = math.ceil(count / passes)
+
+    def add(index: Array, total: Any) -> Any:
+        return functools.reduce(combine, (read(jnp.int32(index) * fused + n) for n in range(fused)), total)
+
+    like = jax.eval_shape(read, np.int32(0))
+    return lax.fori_loop(0, passes, add, jax.tree.map(lambda v, a: jnp.full(a.shape, v), identity, like))
+
+
+def passes(runs: dict[int, Runs], channels: int, on_cpu: bool) -> list[Pass]:
+    """Joins neighbouring axes while their taps fit one pass. Those that shrink the array most go first."""
+    groups: list[dict[int, Runs]] = []
+    for axis, own in runs.items():
+        taps = math.prod(other.taps for other in groups[-1].values()) * own.taps if groups else math.inf
+        if taps > FUSED_TAPS or (channels < JOINT_CHANNELS and taps > 1):
+            groups.append({})
+        groups[-1][axis] = own
+    groups.sort(key=lambda group: math.prod(len(own.first) / own.cells for own in group.values()))
+    return [Pass(group, on_cpu) for group in groups]

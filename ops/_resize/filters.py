@@ -1,0 +1,71 @@
+"""Where each resized cell lies in the input, and the weights of its neighbours there: PyTorch's rules."""
+
+import dataclasses
+
+import numpy as np
+
+from .._pool.runs import Runs
+
+# How many cells a filter reaches on each side.
+_RADIUS = {"linear": 1, "cubic": 2}
+
+
+@dataclasses.dataclass(frozen=True)
+class Filter:
+    inputs: int
+    outputs: int
+    scale: float | None
+    method: str
+    align_corners: bool
+    antialias: bool
+
+    def runs(self) -> Runs:
+        if self.method not in _RADIUS:
+            return Runs(self.inputs, self._nearest(), np.ones(self.outputs, int))
+        if self.inputs == self.outputs and (self.method == "linear" or self.antialias or self._spacing == 1):
+            ones = np.ones(self.outputs, int)
+            return Runs(self.inputs, np.arange(self.outputs), ones, weights=ones[:, None])
+        return self._antialiased() if self.antialias else self._interpolated()
+
+    def divisors(self) -> np.ndarray:
+        return np.ones(self.outputs, int)
+
+    @property
+    def _spacing(self) -> float:
+        """The distance between results, in input cells."""
+        if self.align_corners:
+            return (self.inputs - 1) / (self.outputs - 1) if self.outputs > 1 else 0
+        return 1 / self.scale if self.scale else self.inputs / self.outputs
+
+    def _nearest(self) -> np.ndarray:
+        if self.method == "nearest" and self.outputs in (self.inputs, 2 * self.inputs):  # whatever the scale
+            return np.arange(self.outputs) * self.inputs // self.outputs
+        # In float32, whose rounding decides the cell when a result lies on the border of two.
+        results = np.arange(self.outputs, dtype=np.float32) + 0.5 * (self.method == "nearest_exact")
+        return np.minimum((results * np.float32(self._spacing)).astype(int), self.inputs - 1)
+
+    def _interpolated(self) -> Runs:
+        results, radius = np.arange(self.outputs)[:, None], _RADIUS[self.method]
+        centres = results * self._spacing if self.align_corners else (results + 0.5) * self._spacing - 0.5
+        centres = np.maximum(centres, 0) if self.method == "linear" else centres
+        cells = np.floor(centres).astype(int) + np.arange(1 - radius, radius + 1)
+        shares, weights = self._weight(cells - centres, -0.75), np.zeros(cells.shape)
+        cells = np.clip(cells, 0, self.inputs - 1)  # the border cell stands in for those beyond it
+        np.add.at(weights, (results, cells - cells[:, :1]), shares)
+        return Runs(self.inputs, cells[:, 0], cells[:, -1] - cells[:, 0] + 1, weights=weights)
+
+    def _antialiased(self) -> Runs:
+        """The filter widens with the spacing, and is cut at the border."""
+        centres, width = (np.arange(self.outputs) + 0.5) * self._spacing, max(self._spacing, 1)
+        reach = _RADIUS[self.method] * width
+        first, end = (np.clip((centres + to + 0.5).astype(int), 0, self.inputs) for to in (-reach, reach))
+        cells = first[:, None] + np.arange((end - first).max())
+        weights = self._weight((cells + 0.5 - centres[:, None]) / width, -0.5) * (cells < end[:, None])
+        return Runs(self.inputs, first, end - first, weights=weights / weights.sum(1, keepdims=True))
+
+    def _weight(self, offset: np.ndarray, slope: float) -> np.ndarray:
+        """A triangle, or Keys' cubic with this slope at a distance of one cell."""
+        d = np.minimum(np.abs(offset), _RADIUS[self.method])
+        if self.method == "linear":
+            return 1 - d
+        return np.where(d < 1, ((slope + 2) * d - (slope + 3)) * d**2 + 1, slope * (d - 1) * (d - 2) ** 2)

@@ -1,0 +1,99 @@
+"""Pooling and resizing against their definitions, on every platform's methods."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import reference
+from handgrad import ops
+from support import assert_close, normal, value_and_grads
+
+# shape, window, stride, padding, ceil_mode, dilation. Between them: joint and separate passes, gaps between
+# windows, windows that overlap much, and more taps than one pass holds.
+SLIDING = [
+    ((5, 8, 5, 6), (3, 2), (2, 2), ((1, 1), (1, 0)), True, (1, 1)),
+    ((1, 2, 5, 7), (3, 1), (1, 3), ((2, 0), (0, 0)), False, (2, 1)),
+    ((2, 1, 40), (19,), (2,), ((3, 5),), True, (1,)),
+]
+
+
+def awkward(shape):
+    """Mostly ties, with a corner of -inf and a few NaN."""
+    rng = np.random.default_rng(0)
+    x = rng.choice([-1, 0, 1, -np.inf, np.nan], shape, p=[0.3, 0.3, 0.2, 0.1, 0.1])
+    x[0, 0, :22] = -np.inf
+    return x
+
+
+def assert_pools(function, x, windows, kind, **options):
+    dy, tangent = normal(1, (*x.shape[:2], *map(len, windows)), x.shape)
+    y, dx = reference.pool(x, dy, windows, kind, **options)
+
+    def run(x):
+        found, pullback = jax.vjp(function, x)
+        return found, pullback(dy)[0], jnp.vdot(jax.jvp(function, (x,), (tangent,))[1], dy)
+
+    for found, expected in zip(jax.jit(run)(x), (y, dx, np.vdot(dx, tangent))):
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-12, strict=True)
+
+
+@pytest.mark.parametrize("kind", ["max", "avg"])
+@pytest.mark.parametrize("case", range(len(SLIDING)))
+def test_sliding_windows(platform, x64, kind, case):
+    shape, window, stride, padding, ceil_mode, dilation = SLIDING[case]
+    dilation = dilation if kind == "max" else (1,) * len(window)
+    counting = {"count_include_pad": case != 1}
+    options = {"dilation": dilation} if kind == "max" else counting
+    pool = functools.partial(
+        getattr(ops, f"{kind}_pool"),
+        window=window,
+        stride=stride,
+        padding=padding,
+        ceil_mode=ceil_mode,
+        **options,
+    )
+    windows = [
+        reference.sliding_cells(*a, ceil_mode) for a in zip(shape[2:], window, stride, padding, dilation)
+    ]
+    assert_pools(pool, awkward(shape) if kind == "max" else normal(0, shape)[0], windows, kind, **counting)
+
+
+@pytest.mark.parametrize("kind", ["max", "avg"])
+def test_adaptive_windows_and_what_a_nan_reaches(platform, x64, kind):
+    x = awkward((1, 2, 5, 2, 2))
+    pool = functools.partial(getattr(ops, f"adaptive_{kind}_pool"), output_size=(3, None, 3))
+    assert_pools(pool, x, list(map(reference.adaptive_cells, x.shape[2:], (3, 2, 3))), kind)
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "options"),
+    [
+        ((2, 3, 4, 8), (6, 8), {"method": "nearest"}),
+        ((2, 5, 4, 1), (3, 7), {"method": "nearest_exact"}),
+        ((1, 3, 4, 8), (5, 3), {"method": "linear", "align_corners": True}),
+        ((2, 30, 2, 2), (4, 3), {"method": "cubic", "antialias": True}),
+    ],
+)
+def test_resize(platform, x64, shape, size, options):
+    x, dy = normal(0, shape, (shape[0], *size, shape[-1]))
+    matrices = [reference.resize_matrix(*axis, **options) for axis in zip(shape[1:], size)]
+    y, dx = np.einsum("nhwc,ph,qw->npqc", x, *matrices), np.einsum("npqc,ph,qw->nhwc", dy, *matrices)
+    resize = functools.partial(ops.resize, size=size, layout="NHWC", **options)
+    assert_close(value_and_grads(resize, [x], dy), (y, dx))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_sixteen_bits_are_summed_in_float32(platform, dtype):
+    x = jnp.full((1, 1, 3000), 100, dtype)
+    mean = ops.adaptive_avg_pool(x, 1)
+    assert (mean.dtype, mean.item()) == (dtype, 100)
+
+
+def test_integers_are_copied_exactly(platform):
+    x = np.array([[-(2**31), 2**30 + 1, -5]], np.int32)
+    assert ops.max_pool(x, 2, padding=1, layout="CL").tolist() == [[-(2**31), 2**30 + 1]]
+    assert ops.resize(x, scale=2, layout="CL").tolist() == x.repeat(2, 1).tolist()
+    assert ops.resize(x > 0, 2, layout="CL").tolist() == [[False, True]]
