@@ -57,3 +57,14 @@ def address(text: str) -> str:
 
 
 count = number(int, 1)
+
+
+def add_value_range(add: Callable[..., None], default: str) -> None:
+    class Ascending(argparse.Action):
+        def __call__(self, parser: Any, flags: Any, values: Any, option_string: str | None = None) -> None:
+            if not -math.inf < values[0] < values[1] < math.inf:
+                parser.error("--value-range takes two finite numbers, the lower first")
+            flags.value_range = tuple(values)
+
+    text = f"the stored values that are black and white (default: {default})"
+    add("--value-range", float, text, nargs=2, metavar=("LOW", "HIGH"), action=Ascending)

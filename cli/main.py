@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import jax
 
 from ..models._extra import needs_train_extra
+from .apply import predict, sample
 from .errors import RunError
 from .memory import keep_memory
 from .train import command as train
@@ -16,7 +17,7 @@ from .train import command as train
 __all__ = ["main"]
 
 # Each has a `SUMMARY`, `add_flags(parser)` and `run(flags, parser)`. Only `run` may import the extra.
-_COMMANDS = {"train": train}
+_COMMANDS = {"train": train, "predict": predict, "sample": sample}
 _INTERRUPTED = 130
 
 

@@ -6,10 +6,11 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
+
+from .palette import MASK_COLOURS
 
 
 def grid(images: np.ndarray, columns: int) -> bytes:
@@ -31,8 +32,7 @@ def segmentations(images: np.ndarray, truth: np.ndarray, predicted: np.ndarray) 
     """Image, true mask and predicted mask, three such triples to a row. Volumes show their middle slice."""
     if images.ndim == 5:
         images, truth, predicted = (x[:, x.shape[1] // 2] for x in (images, truth, predicted))
-    colours = np.array([(0, 0, 0), *(colormaps["tab10"](i % 10)[:3] for i in range(1, 256))])
-    tiles = np.stack([_rgb(images) / 255, colours[truth], colours[predicted]], axis=1)
+    tiles = np.stack([_rgb(images), MASK_COLOURS[truth], MASK_COLOURS[predicted]], axis=1) / 255
     return grid(tiles.reshape(-1, *tiles.shape[2:]), 3 * min(len(images), 3))
 
 

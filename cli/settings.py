@@ -22,6 +22,7 @@ class Settings:
     eval_every: int
     image_size: int | None
     channels: int | None
+    value_range: tuple[float, float] | None
     flip: bool
     width: int | None
     start_from: Path | None
@@ -39,6 +40,10 @@ class Settings:
 
     def identity(self) -> dict[str, object]:
         """The options that decide the losses, which a resumed run must repeat."""
-        names = "model seed batch_size learning_rate decay_steps dtype image_size channels flip width no_sync"
+        names = "model seed batch_size learning_rate decay_steps dtype image_size flip width no_sync"
         start = {"start_from": self.start_from and str(self.start_from)}
-        return {name: getattr(self, name) for name in names.split()} | start | self.options
+        reading = {
+            "value_range": self.value_range and list(self.value_range),
+            "channels": self.channels if self.channels in (1, 3) else None,  # more only confirm an array's
+        }
+        return {name: getattr(self, name) for name in names.split()} | start | reading | self.options

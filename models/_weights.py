@@ -1,7 +1,6 @@
-"""Weights as safetensors files, on disk or on the Hugging Face hub."""
+"""Weights as safetensors files."""
 
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from jax.typing import ArrayLike
 
 from ._extra import needs_train_extra
 from ._files import write_atomically
-from ._layers import Shape, Tensors, split_state
+from ._layers import Tensors, split_state
 
 FILE_NAME = "model.safetensors"
 FORMAT_VERSION = 1
@@ -51,6 +50,11 @@ def load_weights(path: str | os.PathLike[str]) -> tuple[Tensors, Tensors]:
     >>> params["fc.bias"].shape, state
     ((3,), {})
     """
+    return split_state(jax.device_put(read_weights(path)[0]))
+
+
+def read_weights(path: str | os.PathLike[str]) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """A file's tensors and its metadata."""
     with needs_train_extra("loading weights"):
         import safetensors
 
@@ -58,45 +62,18 @@ def load_weights(path: str | os.PathLike[str]) -> tuple[Tensors, Tensors]:
         raise FileNotFoundError(f"{path}: no such file")
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
-            version = (file.metadata() or {}).get("handgrad_format_version", str(FORMAT_VERSION))
+            metadata, names = file.metadata() or {}, file.keys()
+            version = metadata.get("handgrad_format_version", str(FORMAT_VERSION))
             if version != str(FORMAT_VERSION):
                 cause = f"format version {version}, and this release reads {FORMAT_VERSION}"
                 raise ValueError(f"{path} has {cause}: upgrade handgrad")
-            names = file.keys()
-            tensors = {
-                name: file.get_tensor(name) for name in names if not name.endswith("num_batches_tracked")
-            }
+            for name in names:
+                if (dtype := file.get_slice(name).get_dtype()).startswith(("F8", "F6_", "F4")):
+                    cause = f"{name} is {dtype}, and floats of 8 bits (fp8) or fewer are not read"
+                    raise ValueError(f"{path}: {cause}; use the model's 16-bit or 32-bit weights")
+            kept = (name for name in names if not name.endswith("num_batches_tracked"))
+            return {name: file.get_tensor(name) for name in kept}, metadata
     except safetensors.SafetensorError as error:
         raise ValueError(
             f"{path} is not a whole safetensors file ({error}); pickles are never opened"
         ) from error
-    return split_state(jax.device_put(tensors))
-
-
-def locate(source: str | os.PathLike[str]) -> Path:
-    """The file that a path, a folder or a hub name stands for. Only a hub name touches the network."""
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return path / FILE_NAME
-    named_like_a_file = path.suffix.lower() in (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
-    is_name = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)
-    if path.exists() or named_like_a_file or not is_name:
-        return path
-    with needs_train_extra("downloading weights"):
-        import huggingface_hub
-
-    try:
-        return Path(huggingface_hub.hf_hub_download(str(source), FILE_NAME))
-    except Exception as error:  # the hub client's errors share no base class
-        raise OSError(f"{source} is not a file, and the hub gave no {FILE_NAME} for it: {error}") from error
-
-
-def mismatches(found: Mapping[str, Shape], expected: Mapping[str, Shape]) -> list[str]:
-    """One line for each tensor that is missing, misshapen or unexpected."""
-    missing = [f"missing: {name} {shape}" for name, shape in expected.items() if name not in found]
-    misshapen = [
-        f"misshapen: {name} is {found[name]}, expected {shape}"
-        for name, shape in expected.items()
-        if found.get(name, shape) != shape
-    ]
-    return missing + misshapen + [f"unexpected: {name}" for name in found if name not in expected]

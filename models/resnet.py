@@ -12,7 +12,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from . import _images, _weights
+from ._extra import needs_train_extra
+from ._hub_configs import timm_recipe
 from ._layers import (
     AxisName,
     Layers,
@@ -23,7 +24,8 @@ from ._layers import (
     max_pool,
     require_positive,
 )
-from ._resnet_plan import DEPTHS, Architecture, block_names, likely_architectures
+from ._pretrained import open_resnet
+from ._resnet_plan import DEPTHS, Architecture, block_names
 
 __all__ = ["apply", "features", "fold_batch_norms", "init", "load_pretrained", "preprocess", "replace_head"]
 
@@ -143,8 +145,9 @@ def _shortcut(layers: Layers, name: str, x: Array, stride: int) -> Array:
 def load_pretrained(source: str | os.PathLike[str]) -> tuple[Tensors, Tensors]:
     """Returns float32 `(params, state)` from a Hugging Face name, a `.safetensors` file or its folder.
 
-    A hub name looks like `"timm/resnet18.a1_in1k"`. If the tensors are not those of any network that
-    `init` makes, the `ValueError` lists each one that is missing, misshapen or unexpected.
+    A hub name looks like `"timm/resnet18.a1_in1k"` or `"microsoft/resnet-50"`. A `config.json` that describes
+    another network is refused by name. If the tensors are not those of the ResNet that it describes, or
+    without one of any that `init` makes, the `ValueError` lists those missing, misshapen or unexpected.
 
     >>> import tempfile
     >>> from handgrad.models import save_weights
@@ -154,14 +157,8 @@ def load_pretrained(source: str | os.PathLike[str]) -> tuple[Tensors, Tensors]:
     >>> params["fc.weight"].shape
     (5, 32)
     """
-    params, state = _weights.load_weights(_weights.locate(source))
-    shapes = {name: x.shape for name, x in (params | state).items()}
-    folded = not state and "conv1.bias" in params
-    plans = (likely.plan(folded) for likely in likely_architectures(shapes, list(DEPTHS)))
-    faults = min((_weights.mismatches(shapes, plan.shapes) for plan in plans), key=len)
-    if faults:
-        raise ValueError("\n  ".join([f"{source} is not a whole ResNet. Beside the closest one:", *faults]))
-    return jax.tree.map(lambda x: x.astype(np.float32), (params, state))
+    stored = open_resnet(source)
+    return stored.params, stored.state
 
 
 def preprocess(images: Any, *, size: int = 224, crop: float = 0.95) -> np.ndarray:
@@ -178,8 +175,15 @@ def preprocess(images: Any, *, size: int = 224, crop: float = 0.95) -> np.ndarra
     if not 0 < crop <= 1:
         raise ValueError(f"crop is the part of the short side to keep, in (0, 1], not {crop!r}")
     batch = images if isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4 else [images]
-    pixels = np.array([_images.centre_crop(image, size, crop) for image in batch], np.float32)
-    return (pixels.reshape(-1, size, size, 3) / 255 - _images.IMAGENET_MEAN) / _images.IMAGENET_STD
+    for image in (image for image in batch if hasattr(image, "dtype")):
+        if image.dtype != np.uint8:
+            raise TypeError(f"an image array must be uint8, from 0 to 255, not {image.dtype}")
+        if image.ndim not in (2, 3) or image.shape[2:] not in ((), (1,), (3,), (4,)):
+            raise ValueError(
+                f"an image array must be (H, W) or (H, W, 1, 3 or 4 channels), not {image.shape}"
+            )
+    with needs_train_extra("preprocessing"):
+        return timm_recipe(size, crop)(list(batch))
 
 
 def replace_head(key: Array, params: Tensors, num_classes: int) -> Tensors:

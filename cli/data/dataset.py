@@ -1,19 +1,24 @@
 """What a model asks of its data, and what every format gives it."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
 from ...models._layers import Shape
+from ...pixels.preprocessing import Preprocessing, Range
 from ..errors import DataError
 
 MAX_ARRAY_BYTES = 8 << 30
 MAX_HELD_OUT = 10_000
+IGNORED = -1  # in a mask of class numbers
+_SKIPS_LISTED = 12
 
 Example = tuple[np.ndarray, np.ndarray]
+IgnoreLabel = int | Literal["none"] | None  # `None` leaves it to the masks
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,8 @@ class Request:
     channels: int | None = None
     longest_side: int = 64  # that image files are shrunk to, unless `image_size` is given
     halvable: bool = False  # a generator doubles its way up to the size
+    value_range: Range | None = None
+    ignore_label: IgnoreLabel = None
 
     def size_for(self, native: Shape) -> Shape:
         if self.image_size:
@@ -46,14 +53,40 @@ class Split:
         return Split(len(numbers), lambda i: self.read(int(numbers[i])), self.decodes_files)
 
 
+@dataclass
+class Notes:
+    """What the readers made of the data."""
+
+    splits: list[str] = field(default_factory=list)  # where the training and the held-out examples are
+    class_sizes: list[int] = field(default_factory=list)
+    held_out_range: Range | None = None  # if it is not that of the training images
+    threshold: float | None = None  # of two-class masks
+    ignored: str | None = None
+    merged: int = 0  # images that have several masks
+    skipped: Counter[str] = field(default_factory=Counter)
+    # Where this departs from the first reading, that of runs whose run.json has no "value_range".
+    # Any such change of the examples keeps those runs from resuming.
+    corrections: list[str] = field(default_factory=list)
+
+    def list_skipped(self) -> str:
+        listed = [f"{count} {what}" for what, count in self.skipped.most_common(_SKIPS_LISTED)]
+        rest = sum(count for _, count in self.skipped.most_common()[_SKIPS_LISTED:])
+        return "; ".join(listed + [f"{rest} others"] * bool(rest))
+
+
 @dataclass(frozen=True)
 class Dataset:
     name: str
     train: Split
     held_out: Split
-    shape: Shape
+    preprocessing: Preprocessing  # all but its mean and deviation, which the task chooses
     classes: list[str]
     fingerprint: str  # tells this data from other data, wherever it is moved
+    notes: Notes
+
+    @property
+    def shape(self) -> Shape:
+        return self.preprocessing.shape
 
 
 def in_unit_range(images: Any) -> Any:

@@ -12,11 +12,13 @@ from typing import TypeVar
 import numpy as np
 
 from ...models._layers import Shape
+from ...pixels.decoding import is_dark_drawing, open_picture
+from ...pixels.preprocessing import BYTES, UNIT, Preprocessing, Range, usual_range
 from ..errors import DataError
 from . import image_files
-from .dataset import Dataset, Example, Request, Split, hold_out
+from .dataset import Dataset, Example, IgnoreLabel, Notes, Request, Split, hold_out
 from .listing import Entry, list_splits
-from .masks import MaskCode
+from .masks import COLOUR, MaskCode
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -24,54 +26,95 @@ Result = TypeVar("Result")
 CACHE_BYTES = 256 << 20  # of decoded examples
 QUICK_PIXELS = 256_000_000  # take a few seconds to decode, so a folder of this many is checked in full
 _SURVEYED_IMAGES = 64
-_SURVEYED_MASKS = 1000
+_SURVEYED_VALUES = 1000  # masks, and images of more than 8 bits
 
 
 def from_folder(root: Path, request: Request, share: slice) -> Dataset:
     """`share` picks the files that this process checks before training."""
-    splits = list_splits(root, request.targets)
+    notes = Notes()
+    splits = list_splits(root, request.targets, notes)
     entries = [entry for split in splits for entry in split]
     surveyed = _spread(entries, _SURVEYED_IMAGES)
     sizes, coloured = zip(*in_threads(image_files.describe, [entry.image for entry in surveyed]))
     size = request.size_for(_common_size(sizes, request.longest_side))
     channels = request.channels or (3 if any(coloured) else 1)
+    if channels not in (1, 3):
+        raise DataError(root, f"image files are read as 1 or 3 channels, not {channels}")
 
-    code = _survey_masks(root, entries, sizes) if request.targets == "masks" else None
+    affordable = np.clip(QUICK_PIXELS // max(map(math.prod, sizes)), _SURVEYED_IMAGES, _SURVEYED_VALUES)
+    wider_survey = _spread(entries, int(affordable))
+    preprocessing = Preprocessing(
+        (*size, channels),
+        value_range=_survey_values([entry.image for entry in wider_survey], request.value_range, notes),
+        range_is_given=bool(request.value_range),
+        resizing="stretch" if request.targets == "masks" else "crop",
+    )
+    masks = _Masks(root, wider_survey, request.ignore_label, notes) if request.targets == "masks" else None
     labels = {name: number for number, name in enumerate(sorted({entry.label for entry in splits[0]}))}
-    if request.targets == "labels" and len(labels) < 2:
-        raise DataError(
-            root, f"has images in one class folder only ({entries[0].label}); a classifier needs two"
-        )
     if stranger := next((entry for entry in entries if entry.label not in labels), None):
         raise DataError(stranger.image, f"its class {stranger.label} has no training images")
+    if request.targets == "labels":
+        if len(labels) < 2:
+            raise DataError(root, f"its class folders all lead to {entries[0].label}; a classifier needs two")
+        notes.class_sizes = np.bincount([labels[entry.label] for entry in entries]).tolist()
 
-    @functools.lru_cache(CACHE_BYTES // (math.prod(size) * (channels + (code is not None)) + 512))
-    def decode(number: int) -> Example:
-        entry = entries[number]
-        image, native = image_files.read_image(entry.image, size, channels, crop=code is None)
-        if code is None or entry.mask is None:
-            return image, np.array(labels[entry.label])
-        mask = image_files.read_mask(entry.mask)
-        if mask.shape != native:
-            raise DataError(
-                entry.mask, f"its height and width are {mask.shape}, but {entry.image} has size {native}"
-            )
-        return image, code.encode(entry.mask, image_files.resize_mask(mask, size)).astype(np.uint8)
-
+    @functools.lru_cache(CACHE_BYTES // (math.prod(size) * (channels + 2 * bool(masks)) + 512))
     def read(number: int) -> Example:
-        image, target = decode(number)
-        return image, target.astype(np.int32)
+        entry = entries[number]
+        with image_files.naming(entry.image):
+            picture = preprocessing.open(entry.image)
+            image = preprocessing.from_picture(picture)
+        return image, masks.read(entry, picture.size, size) if masks else np.array(
+            labels[entry.label], np.int32
+        )
 
     mine = range(len(entries))[share]
-    pixels = sum(image_files.check_ends(path) for number in mine for path in _files(entries[number]))
+    pixels = sum(image_files.check(path).pixels for number in mine for path in _files(entries[number]))
     checked = mine if pixels <= QUICK_PIXELS else _spread(range(len(entries)), _SURVEYED_IMAGES)
-    for _ in in_threads(decode, checked):
+    for _ in in_threads(read, checked):
         pass
     train, held_out = hold_out(root, Split(len(entries), read, decodes_files=True), len(splits[0]))
-    classes = code.classes if code else list(labels) if request.targets else []
+    classes = masks.code.classes if masks else list(labels) if request.targets else []
     return Dataset(
-        str(root), train, held_out, (*size, channels), classes, _fingerprint(root, entries, surveyed)
+        str(root), train, held_out, preprocessing, classes, _fingerprint(root, entries, surveyed), notes
     )
+
+
+class _Masks:
+    """Reads mask files as the class numbers that a survey of them gives."""
+
+    def __init__(
+        self, root: Path, surveyed: Sequence[Entry], ignore_label: IgnoreLabel, notes: Notes
+    ) -> None:
+        def distinct(path: Path) -> image_files.Mask:
+            mask = image_files.read_mask(path)
+            return mask._replace(values=np.unique(mask.values))
+
+        seen = list(in_threads(distinct, [path for entry in surveyed for path in entry.masks]))
+        # An editor or an optimiser gives each file a palette of its own, whose indices then mean nothing.
+        indices = {
+            pair for mask in seen if mask.palette is not None for pair in zip(mask.values, mask.colours())
+        }
+        is_shuffled = all(len(set(side)) < len(indices) for side in zip(*indices))
+        self._by_colour = bool(indices) and (is_shuffled or any(mask.values[-1] >= COLOUR for mask in seen))
+        if self._by_colour:
+            notes.corrections.append("palette masks are read by their colours")
+        if any(mask.is_alpha for mask in seen):
+            notes.corrections.append("masks are read from their transparency")
+        self.code = MaskCode.fit(root, [self._values(mask) for mask in seen], ignore_label, notes)
+
+    def read(self, entry: Entry, native: Shape, size: Shape) -> np.ndarray:
+        parts = []
+        for path in entry.masks:
+            values = self._values(image_files.read_mask(path))
+            if values.shape != native:
+                cause = f"its height and width are {values.shape}, but {entry.image} has size {native}"
+                raise DataError(path, cause)
+            parts.append(self.code.encode(path, image_files.resize_mask(values, size)))
+        return image_files.merge_masks(entry.masks, parts)
+
+    def _values(self, mask: image_files.Mask) -> np.ndarray:
+        return mask.colours() if self._by_colour else mask.values
 
 
 def in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
@@ -87,11 +130,29 @@ def _common_size(sizes: Sequence[Shape], longest: int) -> Shape:
     return tuple(max(round(side * min(longest / max(size), 1)), 1) for side in size)
 
 
-def _survey_masks(root: Path, entries: Sequence[Entry], sizes: Sequence[Shape]) -> MaskCode:
-    count = np.clip(QUICK_PIXELS // max(map(math.prod, sizes)), _SURVEYED_IMAGES, _SURVEYED_MASKS)
-    paths = [entry.mask for entry in _spread(entries, int(count)) if entry.mask]
-    seen = in_threads(lambda path: np.unique(image_files.read_mask(path)), paths)
-    return MaskCode.fit(root, np.unique(np.concatenate(list(seen))))
+def _survey_values(paths: Sequence[Path], given: Range | None, notes: Notes) -> Range:
+    """Black and white for the files of more than 8 bits."""
+
+    def look(path: Path) -> tuple[np.ndarray | None, bool]:
+        if image_files.check(path).is_plain:
+            return None, False
+        with image_files.naming(path):
+            image, _, wide, _ = open_picture(path)
+            if wide is None:
+                return None, is_dark_drawing(image)
+            if not np.isfinite(wide).all():
+                raise ValueError("holds NaN or infinity (non-finite values)")
+        return np.array([wide.min(), wide.max()]), False
+
+    extremes, are_drawings = zip(*in_threads(look, paths))
+    if any(are_drawings):
+        notes.corrections.append("dark drawings on a transparent ground stand on white")
+    wide = [pair for pair in extremes if pair is not None]
+    value_range = given or (usual_range(float(np.min(wide)), float(np.max(wide))) if wide else BYTES)
+    whole_range = BYTES if not wide else UNIT if all(pair.dtype.kind == "f" for pair in wide) else (0, 65535)
+    if value_range != whole_range:
+        notes.corrections.append("values run from {:g} to {:g}".format(*value_range))
+    return value_range
 
 
 def _fingerprint(root: Path, entries: Sequence[Entry], surveyed: Sequence[Entry]) -> str:
@@ -105,7 +166,7 @@ def _fingerprint(root: Path, entries: Sequence[Entry], surveyed: Sequence[Entry]
 
 
 def _files(entry: Entry) -> list[Path]:
-    return [entry.image, entry.mask] if entry.mask else [entry.image]
+    return [entry.image, *entry.masks]
 
 
 def _spread(items: Sequence[Item], count: int) -> Sequence[Item]:

@@ -1,100 +1,163 @@
-"""Finds the examples in a folder: class folders, `images/` beside `masks/`, or plain images."""
+"""Finds the examples in a folder: their splits, and their classes or masks."""
 
-import os
-import unicodedata
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ...pixels.decoding import SUFFIXES
 from ..errors import DataError
-from .image_files import SUFFIXES
+from . import names
+from .dataset import Notes
+from .pairing import choose_masks, pair
+from .walk import File, composed, shared_depth, walk, without_repeats
+
+# Lists of the training and held-out names, from the folder that holds the images' folder.
+_LISTS = (
+    ("ImageSets/Segmentation/train.txt", "ImageSets/Segmentation/val.txt"),
+    ("annotations/trainval.txt", "annotations/test.txt"),
+)
+_FIRST_HELD_OUT = ("test/", "val/", "valid/", "validation/")  # all that the first reading knew
 
 
 class Entry(NamedTuple):
     image: Path
     label: str = ""
-    mask: Path | None = None
+    masks: tuple[Path, ...] = ()
 
 
-def list_splits(root: Path, targets: str | None) -> list[list[Entry]]:
-    """The training entries, then held-out ones if `train/` has `test/` or `val/` beside it."""
-    children = {name.lower(): path for name, path in _subfolders(root).items()}
-    held = [children[name] for name in ("test", "val", "valid", "validation") if name in children]
-    # One class among others may be called "train", too.
-    is_split = "train" in children and (held or len(children) == 1)
-    return [_list(folder, targets) for folder in ([children["train"], *held[:1]] if is_split else [root])]
+class _Part(NamedTuple):
+    name: str
+    files: list[File]
 
 
-def _list(folder: Path, targets: str | None) -> list[Entry]:
-    subfolders = _subfolders(folder)
-    children = {name.lower(): path for name, path in subfolders.items()}
-    is_paired = {"images", "masks"} <= children.keys()
-    if targets == "masks":
-        if not is_paired:
-            raise DataError(
-                folder, "unet needs a folder images/ beside a folder masks/, or an .npz with masks"
-            )
-        entries = _pair(children["images"], children["masks"])
-    elif targets is None:
-        entries = [Entry(path) for path in _images(children["images"] if is_paired else folder)]
-    elif is_paired:
-        raise DataError(
-            folder, "holds images/ and masks/, which are for unet; a classifier needs a folder per class"
+def list_splits(root: Path, targets: str | None, notes: Notes) -> list[list[Entry]]:
+    """The training entries, then the held-out ones if the folder has any."""
+    files = list(walk(root, notes.skipped))
+    if not files:
+        raise DataError(root, f"holds no IDX files, and no images ({' '.join(SUFFIXES)}){_only(notes)}")
+    pairs, kind = pair(files)
+    has_masks = any(pairs.values()) or (kind == "masks" and any("images" in file.folders for file in pairs))
+    if targets == "masks" and not (pairs and (has_masks or kind)):
+        needs = (
+            "a folder images/ beside a folder masks/, NAME_mask.png beside each image, or an .npz with masks"
         )
-    else:
-        entries = [Entry(path, name) for name, child in subfolders.items() for path in _images(child)]
-    if not entries:
-        where = " in class folders" if targets == "labels" else ""
-        raise DataError(folder, f"holds no IDX files, and no images{where} ({' '.join(sorted(SUFFIXES))})")
-    return entries
+        raise DataError(root, f"unet needs {needs}{_only(notes)}")
+    images = list(pairs) if has_masks or targets == "masks" else files
+    if targets == "masks" and kind == "segmentationclass":  # Pascal VOC has masks for a part of its images
+        images = [image for image in images if pairs[image]] or images
+    train, *candidates = (targets == "masks" and _listed(images)) or _by_folder(images)
+
+    labels = _labels(train.files) if targets == "labels" else {}
+    classes = set(labels.values())
+    if targets == "labels":
+        _require_classes(root / train.name, train.files, classes, has_masks, notes)
+        for part in candidates:
+            labels |= _held_out_labels(part, classes)
+
+    def has_targets(part: _Part) -> bool:
+        if targets == "masks":  # Cityscapes' test masks are blank
+            return any(map(pairs.get, part.files)) and not (kind == "gtfine" and part.name.endswith("test/"))
+        return not targets or any(labels.get(file) in classes for file in part.files)
+
+    parts = [train, *itertools.islice(filter(has_targets, candidates), 1)]
+    used = [file for part in parts for file in part.files if targets != "labels" or file in labels]
+    masks = {
+        file: choose_masks(file, pairs[file]) if targets == "masks" else []
+        for file in without_repeats(root, used)
+    }
+    splits = [
+        [Entry(f.path, labels.get(f, ""), tuple(m.path for m in masks[f])) for f in part.files if f in masks]
+        for part in parts
+    ]
+    splits = [split for split in splits if split]
+    notes.splits = [part.name for part in parts[: len(splits)]]
+    if len(splits) > 1 and not (train.name.lower() == "train/" and parts[1].name.lower() in _FIRST_HELD_OUT):
+        notes.corrections.append(f"{parts[1].name} is held out from {train.name}")
+    if merged := sum(len(found) > 1 for found in masks.values()):
+        notes.merged = merged
+        notes.corrections.append("the several masks of one image are merged")
+    _count_unused(files, {*masks, *itertools.chain(*masks.values())}, notes)
+    return splits
 
 
-def _pair(images: Path, masks: Path) -> list[Entry]:
-    def stem(path: Path, root: Path) -> str:
-        return _composed(path.relative_to(root).with_suffix("").as_posix())
+def _by_folder(files: list[File]) -> list[_Part]:
+    """The training part, then those that may be held out, best first."""
+    depth = shared_depth(files)
+    groups: dict[str, list[File]] = {}
+    for file in files:
+        if len(file.folders) > depth:
+            groups.setdefault(file.folders[depth], []).append(file)
 
-    by_stem: dict[str, list[Path]] = {}
-    for path in _images(masks):
-        by_stem.setdefault(stem(path, masks), []).append(path)
-    entries = []
-    for image in _images(images):
-        name = stem(image, images)
-        found = by_stem.get(name) or by_stem.get(f"{name}_mask")
-        if not found:
-            raise DataError(image, f"its mask is missing: expected {masks / name}.png, or another image type")
-        found = [path for path in found if path.suffix == image.suffix] or found
-        if len(found) > 1:
-            raise DataError(image, f"has several masks: {', '.join(map(str, found))}")
-        entries.append(Entry(image, mask=found[0]))
-    return entries
+    def named(words: Sequence[str]) -> list[str]:
+        return [name for word in words for name in sorted(groups, key=len) if names.parse(name)[0] == word]
 
+    def rest(name: str) -> str:
+        return names.parse(name)[1].rstrip("0123456789")
 
-def _images(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
-    """All images at any depth, in an order that is the same on every file system."""
-    if (real := folder.resolve()) in above:  # a link back to a folder that holds it
-        return []
-    found = []
-    for entry in _visible(folder):
-        if entry.is_dir():
-            found += _images(Path(entry), above | {real})
-        elif os.path.splitext(entry.name)[1].lower() in SUFFIXES:
-            found.append(Path(entry))
-    return found
+    nested = {name for name, group in groups.items() if all(len(f.folders) > depth + 1 for f in group)}
+    for train in named(names.TRAINING):
+        # One class among others may be called "train", too: it has no twin, and no folders of its own.
+        held = [name for name in named(names.HELD_OUT) if rest(name) == rest(train) or train in nested]
+        if held or (nested == {train} and not rest(train)):
+            above = groups[train][0].folders[:depth]
+            return [_Part("/".join((*above, name, "")), groups[name]) for name in (train, *held)]
+    return [_Part("", files)]
 
 
-def _subfolders(folder: Path) -> dict[str, Path]:
-    return {_composed(entry.name): Path(entry) for entry in _visible(folder) if entry.is_dir()}
+def _listed(images: Sequence[File]) -> list[_Part]:
+    """The parts that Pascal VOC's or Oxford Pets' text files give, if they are there."""
+    for lists in _LISTS:
+        paths = [images[0].path.parent.parent / name for name in lists]
+        if all(path.is_file() for path in paths):
+            parts = []
+            for name, path in zip(lists, paths):
+                lines = path.read_text("utf-8-sig", errors="replace").splitlines()
+                stems = {composed(line.split()[0]) for line in lines if line.strip()}
+                parts.append(_Part(name, [image for image in images if image.stem in stems]))
+            if not parts[0].files:
+                raise DataError(paths[0], f"names none of the images in {images[0].path.parent}")
+            return parts
+    return []
 
 
-def _visible(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        return sorted((entry for entry in entries if not _is_stray(entry)), key=lambda e: _composed(e.name))
+def _labels(files: Sequence[File]) -> dict[File, str]:
+    """The class folder of each file that has one."""
+    depth = shared_depth(files)
+    return {file: file.folders[depth] for file in files if len(file.folders) > depth}
 
 
-def _is_stray(entry: os.DirEntry[str]) -> bool:
-    is_a_run = entry.is_dir() and all(Path(entry, name).exists() for name in ("run.json", "metrics.jsonl"))
-    return is_a_run or entry.name.startswith(".") or entry.name == "__MACOSX"
+def _held_out_labels(part: _Part, classes: set[str]) -> dict[File, str]:
+    """These may all be of one class, so the training classes show which folder is the class's."""
+    below = ((file, file.folders[part.name.count("/") :]) for file in part.files)
+    return {file: next(filter(classes.__contains__, path), path[-1]) for file, path in below if path}
 
 
-def _composed(name: str) -> str:
-    """macOS stores an accent apart from its letter, and most other systems do not."""
-    return unicodedata.normalize("NFC", name)
+def _require_classes(
+    folder: Path, files: Sequence[File], classes: set[str], has_masks: bool, notes: Notes
+) -> None:
+    needs = "a classifier needs a folder per class, for two classes or more"
+    if not classes and has_masks:
+        raise DataError(folder, f"holds images and masks, which are for unet; {needs}")
+    if not classes:
+        last = "".join(files[-1].folders[-1:])
+        where = f"in one class folder only ({last})" if names.parse(last)[1] else "in no class folders"
+        raise DataError(folder, f"has images {where}; {needs}{_only(notes)}")
+    if all(names.parse(name)[0] and not names.parse(name)[1] for name in classes):
+        raise DataError(folder, f"holds the splits {' and '.join(sorted(classes))}, but none to train on")
+
+
+def _count_unused(files: Sequence[File], used: set[File], notes: Notes) -> None:
+    """Each under its outermost folder that holds nothing used."""
+    busy = {file.folders[:end] for file in used for end in range(len(file.folders) + 1)}
+
+    def outer(file: File) -> Iterator[tuple[str, ...]]:
+        return (file.folders[:end] for end in range(len(file.folders) + 1) if file.folders[:end] not in busy)
+
+    for file in (file for file in files if file not in used):
+        where = next(outer(file), file.folders)
+        notes.skipped[f"images in {'/'.join(where) or '.'}/"] += 1
+
+
+def _only(notes: Notes) -> str:
+    return f"; skipped: {notes.list_skipped()}" if notes.skipped else ""

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..errors import DataError
 from . import idx, npz, sample, scenes
 from .arrays import from_arrays
-from .dataset import Dataset, Request
+from .dataset import Dataset, Notes, Request
 from .folders import from_folder
 
 
@@ -19,7 +19,8 @@ def open_dataset(path: Path | None, request: Request, share: slice = slice(None)
     if path.is_dir() and not idx.find_images(path):
         return from_folder(path, request, share)
     if path.suffix.lower() == ".npz":
-        return from_arrays(str(path), npz.read_splits(path, request.targets), request)
+        notes = Notes()
+        return from_arrays(str(path), npz.read_splits(path, request.targets, notes), request, notes)
 
     files = idx.find_splits(path)
     splits = [[idx.read(file)] for file in files]
@@ -33,15 +34,16 @@ def open_dataset(path: Path | None, request: Request, share: slice = slice(None)
             raise DataError(
                 labels, f"holds {len(split[1])} labels, but {file.name} holds {len(split[0])} images"
             )
-    return from_arrays(str(files[0]), splits, request)
+    return from_arrays(str(files[0]), splits, request, Notes([file.name for file in files]))
 
 
 def _shipped(request: Request) -> Dataset:
     splits = [sample.load_fashion_mnist(split) for split in ("train", "test")]
+    notes = Notes(["its training images", "its test images"])
     if request.targets == "masks":
         composed = [scenes.compose(splits[0][0], 4000, seed=0), scenes.compose(splits[1][0], 200, seed=1)]
-        return from_arrays("scenes composed from the Fashion-MNIST sample", composed, request)
+        return from_arrays("scenes composed from the Fashion-MNIST sample", composed, request, notes)
     dataset = from_arrays(
-        "the Fashion-MNIST sample", [s if request.targets else s[:1] for s in splits], request
+        "the Fashion-MNIST sample", [s if request.targets else s[:1] for s in splits], request, notes
     )
     return dataclasses.replace(dataset, classes=sample.CLASSES) if request.targets else dataset

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
-from ...models import _images
 from ...models._layers import AxisName, Tensors
+from ...pixels.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from ..data.dataset import Request
-from ..settings import Settings
 from ._task import Batch, Defaults, Task, softmax_cross_entropy
 
 _SMALL_SIDE = 40  # up to here, the stem keeps the resolution
@@ -21,10 +21,8 @@ class Classification(Task):
     apply: Callable[..., tuple[Array, Tensors]]
     freezes_stats = False
 
-    def __init__(self, settings: Settings, share: slice = slice(None)) -> None:
-        super().__init__(settings, share)
-        if self.dataset.shape[-1] == 3:
-            self.mean, self.std = _images.IMAGENET_MEAN, _images.IMAGENET_STD
+    def normalisation(self) -> tuple[ArrayLike, ArrayLike]:
+        return (IMAGENET_MEAN, IMAGENET_STD) if self.dataset.shape[-1] == 3 else super().normalisation()
 
     def request(self) -> Request:
         return Request("labels", self.settings.image_size, self.settings.channels)

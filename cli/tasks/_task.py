@@ -1,6 +1,7 @@
 """What the loop asks of a task, and what most tasks share."""
 
 import argparse
+import dataclasses
 import json
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from ...models._layers import AxisName, Tensors
 from ..data.dataset import Request
@@ -47,8 +49,9 @@ class Task(ABC):
         from ..data.sources import open_dataset
 
         self.settings = settings
-        self.dataset = open_dataset(settings.data, self.request(), share)
-        self.mean, self.std = np.full((2, self.dataset.shape[-1]), 0.5, np.float32)
+        request = dataclasses.replace(self.request(), value_range=settings.value_range)
+        self.dataset = open_dataset(settings.data, request, share)
+        self.mean, self.std = (np.full(self.dataset.shape[-1], x, np.float32) for x in self.normalisation())
 
     @staticmethod  # noqa: B027
     def settle(flags: argparse.Namespace) -> None:
@@ -80,6 +83,10 @@ class Task(ABC):
     @abstractmethod
     def picture(self, batch: Batch, outputs: np.ndarray) -> bytes: ...
 
+    def normalisation(self) -> tuple[ArrayLike, ArrayLike]:
+        """The mean and the deviation that are taken off pixels in [0, 1]."""
+        return 0.5, 0.5
+
     def optimizer(self, decay_steps: int) -> Any:
         """AdamW. Its rate rises, then falls linearly to 2% of the peak."""
         import optax
@@ -99,9 +106,11 @@ class Task(ABC):
 
     def metadata(self) -> dict[str, str]:
         """What a user of the weights needs to know."""
-        mean, std = ([round(float(value), 6) for value in values] for values in (self.mean, self.std))
-        facts = {"shape": self.dataset.shape, "classes": self.dataset.classes, "mean": mean, "std": std}
-        return {"model": self.settings.model} | {name: json.dumps(value) for name, value in facts.items()}
+        mean, std = (tuple(round(float(value), 6) for value in values) for values in (self.mean, self.std))
+        preprocessing = dataclasses.replace(self.dataset.preprocessing, mean=mean, std=std)
+        facts = {"classes": self.dataset.classes, "ignored_label": self.dataset.notes.ignored}
+        stored = {name: json.dumps(value) for name, value in facts.items()} | preprocessing.metadata()
+        return {"model": self.settings.model} | stored
 
 
 def softmax_cross_entropy(logits: Array, labels: Array) -> Array:

@@ -3,9 +3,11 @@
 import argparse
 
 from jax import Array
+from numpy.typing import ArrayLike
 
 from ...models import resnet
 from ...models._layers import Tensors
+from ...models._pretrained import open_resnet
 from ..data.dataset import Request
 from ..errors import RunError
 from ..flags import Flag, count
@@ -27,7 +29,7 @@ class ResNet(Classification):
     def __init__(self, settings: Settings, share: slice = slice(None)) -> None:
         source, self.freezes_stats = settings.options["pretrained"], settings.options["freeze_stats"]
         try:
-            self._pretrained = resnet.load_pretrained(source) if source else None
+            self._pretrained = open_resnet(source) if source else None
         except ValueError as error:
             raise RunError(str(error)) from error
         super().__init__(settings, share)
@@ -46,12 +48,16 @@ class ResNet(Classification):
     def request(self) -> Request:
         if not self._pretrained:
             return super().request()
-        channels = self._pretrained[0]["conv1.weight"].shape[1]
+        channels = self._pretrained.params["conv1.weight"].shape[1]
         return Request("labels", self.settings.image_size, channels, longest_side=224)
+
+    def normalisation(self) -> tuple[ArrayLike, ArrayLike]:
+        own = self._pretrained.preprocessing if self._pretrained else None
+        return (own.mean, own.std) if own else super().normalisation()
 
     def init(self, key: Array) -> tuple[Tensors, Tensors]:
         if self._pretrained:
-            params, state = self._pretrained
+            params, state = self._pretrained.params, self._pretrained.state
             return resnet.replace_head(key, params, len(self.dataset.classes)), state
         depth, groups = self.settings.options["depth"] or 18, self.settings.options["groups"] or 1
         return resnet.init(key, depth, groups=groups, **self.sizes(published_width=64))

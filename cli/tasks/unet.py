@@ -1,25 +1,54 @@
 """Segmenting images or volumes with a U-Net."""
 
+import argparse
+import re
+
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ... import ops
 from ...models import unet
 from ...models._layers import AxisName, Tensors
-from ..data.dataset import Request
+from ..data.dataset import IGNORED, IgnoreLabel, Request
+from ..data.masks import from_colours
 from ..flags import Flag, count
 from ._task import Batch, Defaults, Task, softmax_cross_entropy
+
+
+def _label(text: str) -> IgnoreLabel:
+    if text.lower() == "none":
+        return "none"
+    if re.fullmatch("#[0-9a-fA-F]{6}", text):
+        return int(from_colours(np.array([list(bytes.fromhex(text[1:]))]))[0])
+    if not re.fullmatch(r"-?\d{1,10}", text):
+        raise argparse.ArgumentTypeError(
+            f"must be a whole number, a colour such as '#e0e0c0', or none, not {text}"
+        )
+    return int(text)
 
 
 class Segmentation(Task):
     """Two classes take one logit and binary cross-entropy; more take a softmax."""
 
     defaults = Defaults(steps=400, batch_size=16, learning_rate=3e-3)
-    flags = (Flag("depth", count, "halvings (default: 3)"),)
+    flags = (
+        Flag("depth", count, "halvings (default: 3)"),
+        Flag(
+            "ignore_label",
+            _label,
+            "a mask value left out of loss and metric, or none (default: from the data)",
+        ),
+    )
     metric, shown = "dice", 12
 
     def request(self) -> Request:
-        return Request("masks", self.settings.image_size, self.settings.channels, longest_side=128)
+        size, channels, label = (
+            self.settings.image_size,
+            self.settings.channels,
+            self.settings.options["ignore_label"],
+        )
+        return Request("masks", size, channels, longest_side=128, ignore_label=label)
 
     def init(self, key: Array) -> tuple[Tensors, Tensors]:
         *size, channels = self.dataset.shape
@@ -37,11 +66,16 @@ class Segmentation(Task):
     ) -> tuple[Tensors, Tensors]:
         x = self.inputs(batch)
         logits, state = unet.apply(params, state, x, training=True, axis_name=axis_name, mask=batch.mask)
+        is_labelled, targets = batch.targets != IGNORED, batch.targets.clip(min=0)
         if logits.shape[-1] == 1:
-            loss = ops.binary_cross_entropy_with_logits(logits[..., 0], batch.targets, reduction="none")
+            loss = ops.binary_cross_entropy_with_logits(logits[..., 0], targets, reduction="none")
         else:
-            loss = softmax_cross_entropy(logits, batch.targets)
-        return {"loss": loss.reshape(len(x), -1).mean(1)}, state
+            loss = softmax_cross_entropy(logits, targets)
+        if self.dataset.notes.ignored is None:
+            return {"loss": loss.reshape(len(x), -1).mean(1)}, state
+        # Each example's mean over its own labelled pixels, so that the devices' shares do not matter.
+        axes = tuple(range(1, loss.ndim))
+        return {"loss": jnp.where(is_labelled, loss, 0).sum(axes) / is_labelled.sum(axes).clip(min=1)}, state
 
     def predict(self, params: Tensors, state: Tensors, batch: Batch) -> Array:
         logits, _ = unet.apply(params, state, self.inputs(batch), training=False)
@@ -51,7 +85,8 @@ class Segmentation(Task):
         def areas(mask: np.ndarray) -> np.ndarray:
             return np.bincount(mask.ravel(), minlength=len(self.dataset.classes))[1:]
 
-        return np.array([(areas(a[a == b]), areas(a) + areas(b)) for a, b in zip(batch.targets, outputs)])
+        labelled = ((a[a != IGNORED], b[a != IGNORED]) for a, b in zip(batch.targets, outputs))
+        return np.array([(areas(a[a == b]), areas(a) + areas(b)) for a, b in labelled])
 
     def score(self, tallies: np.ndarray) -> float:
         shared, both = tallies.sum(0)

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from ..flags import Flag, address, count, group, number, path, spelled
+from ..flags import Flag, add_value_range, address, count, group, number, path, spelled
 from ..settings import Settings
 from ..tasks import TASKS
 
@@ -87,13 +87,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     formats = "IDX files, an .npz, a folder of class folders, or images/ beside masks/"
     add("--data", path, f"{formats} (default: a sample of Fashion-MNIST)", metavar="PATH")
     add("--image-size", number(int, 4, 4096), "resize images to N x N (default: from the data)")
-    add(
-        "--channels",
-        int,
-        "read images as grey or colour (default: from the data)",
-        choices=(1, 3),
-        metavar=None,
-    )
+    add("--channels", count, "1 for grey, 3 for colour, or all that an array has (default: from the data)")
+    add_value_range(add, "from the data")
     add("--flip", None, "mirror half of the training examples left to right")
 
     add = group(parser, "model")

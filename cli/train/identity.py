@@ -9,6 +9,7 @@ import safetensors
 
 from ...models._files import write_atomically
 from ...models._weights import FILE_NAME
+from ..data.dataset import Notes
 from ..errors import RunError
 from ..flags import spelled
 from .checkpoints import stored_steps
@@ -20,6 +21,7 @@ _OUTPUTS = ("metrics.jsonl", "checkpoints", FILE_NAME, "samples.png", "loss.png"
 class Identity(NamedTuple):
     settings: dict[str, Any]  # the flags that decide the losses, and the fingerprint of the "data"
     reading: dict[str, str]  # the weights' metadata: the classes and inputs that the data gave
+    notes: Notes
 
 
 def record(path: Path, settings: dict[str, Any]) -> None:
@@ -43,9 +45,13 @@ def match(path: Path, identity: Identity) -> dict[str, Any] | None:
         raise refusal(path, f"{file} is damaged or is not handgrad's") from error
     if not outputs:
         return None  # that run never made a step
-    if changes := _changes(Identity(stored, weights_metadata(path)), identity):
+    was = Identity(stored, weights_metadata(path), Notes())
+    corrections: list[str] = []
+    if "value_range" not in stored:
+        was, corrections = _from_first_reading(was, identity)
+    if changes := _changes(was, identity) + corrections:
         cause = f"{path} holds a different run ({'; '.join(changes)})"
-        raise refusal(path, cause, "repeat its flags and data to resume it, or ")
+        raise refusal(path, cause, "" if corrections else "repeat its flags and data to resume it, or ")
     if FILE_NAME in outputs and not stored_steps(path / "checkpoints"):
         raise refusal(path, f"{path} holds a trained {FILE_NAME}, but no checkpoint to resume it from")
     return stored
@@ -74,6 +80,18 @@ def weights_metadata(path: Path) -> dict[str, str]:
         return {}
 
 
+def _from_first_reading(stored: Identity, wanted: Identity) -> tuple[Identity, list[str]]:
+    """Such a run does not record how it read its data, but the readers know where they depart from that."""
+    settings = stored.settings | {name: wanted.settings.get(name) for name in ("value_range", "ignore_label")}
+    reading, corrections = dict(stored.reading), list(wanted.notes.corrections)
+    counts = {len(json.loads(run.reading.get("classes", "[]"))) for run in (stored, wanted)}
+    if reading.get("model") == "unet" and len(counts) == 1:
+        reading["classes"] = wanted.reading["classes"]  # it named a colour by its brightness
+    if settings.get("data") != wanted.settings["data"] and wanted.notes.skipped:
+        corrections.append(f"these are skipped: {wanted.notes.list_skipped()}")
+    return Identity(settings, reading, stored.notes), [f"as the data is now read, {x}" for x in corrections]
+
+
 def _changes(stored: Identity, wanted: Identity) -> list[str]:
     changes = []
     for name, now in wanted.settings.items():
@@ -82,7 +100,7 @@ def _changes(stored: Identity, wanted: Identity) -> list[str]:
         if was != now and (name, now) != ("decay_steps", "not given"):
             flag = name if name == "model" else spelled(name)
             changes.append("the data differs" if name == "data" else f"{flag} was {was}, and is now {now}")
-    for name in ("classes", "shape", "mean", "std"):
+    for name in ("classes", "shape", "mean", "std", "value_range"):
         was, now = stored.reading.get(name), wanted.reading[name]
         if was and was != now and stored.reading.get("model") == wanted.reading["model"]:
             changes.append(f"its {name} changed from {_brief(was)} to {_brief(now)}")
@@ -91,6 +109,7 @@ def _changes(stored: Identity, wanted: Identity) -> list[str]:
 
 def _brief(text: str) -> str:
     """A long JSON list by its ends and its length."""
+    text = json.dumps(json.loads(text), ensure_ascii=False)
     items = text.strip("[]").split(", ")
     if len(items) <= 8:
         return text

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from ...models._layers import Tensors
 from .. import pictures
+from ..data.summary import summary
 from ..errors import DataError, RunError
 from ..settings import Settings
 from ..tasks import TASKS, Batch, Task
@@ -42,7 +43,9 @@ def train(settings: Settings) -> bool:
             params, state = jax.device_get(task.init(jax.random.key(settings.seed)))
         except ValueError as error:
             raise RunError(str(error)) from error
-        identity = Identity(settings.identity() | {"data": task.dataset.fingerprint}, task.metadata())
+        identity = Identity(
+            settings.identity() | {"data": task.dataset.fingerprint}, task.metadata(), task.dataset.notes
+        )
         team = team.elect(progress(settings.out, identity), is_first=settings.process_id == 0)
         # Never below the default, so that a short run is the start of a longer one and can grow into it.
         decay_steps = max(settings.steps, task.defaults.steps)
@@ -202,11 +205,8 @@ class _Run:
         return RunError(f"{cause} at step {step}. {kept}Try a lower --learning-rate, with a new --out.")
 
     def _introduce(self) -> None:
-        data, team = self.task.dataset, self.team
-        classes = f" in {len(data.classes)} classes" if data.classes else ""
-        size, shape = sum(x.size for x in self.learner.params.values()), "x".join(map(str, data.shape))
-        counts = f"{data.train.size} training and {data.held_out.size} held out"
-        self._say(f"Data: {data.name}; {counts}, {shape}{classes}")
+        team, size = self.team, sum(x.size for x in self.learner.params.values())
+        self._say(summary(self.task.dataset))
         where = f"{team.devices} {jax.default_backend()} device{'s' * (team.devices > 1)}"
         where += f" in {team.processes} processes" * (team.processes > 1)
         self._say(f"Model: {self.settings.model}; {size:,} parameters, {self.settings.dtype}, on {where}")

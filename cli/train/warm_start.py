@@ -18,6 +18,9 @@ def take_over(source: Path, params: Tensors, state: Tensors) -> tuple[Tensors, T
     except ValueError as error:
         raise RunError(str(error)) from error
     stored, fresh = stored_params | stored_state, params | state
+    for name in stored.keys() & fresh.keys():
+        if (stored[name].ndim, fresh[name].ndim) == (5, 4):  # the run took colours for a volume's last axis
+            stored[name] = stored[name].sum(-1)
     new = [name for name, x in fresh.items() if name not in stored or stored[name].shape != x.shape]
     if stored.keys() != fresh.keys() or len(new) > len(fresh) / 4:
         advice = "give the model, --width, --depth and --image-size that it was trained with"

@@ -8,39 +8,23 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from handgrad.cli.data import folders, image_files
-from handgrad.cli.data.dataset import Request, in_unit_range
+from data_files import IMAGES, LABELS, MASKS, PIXELS, class_folders, examples, save
+from handgrad.cli.data import folders
+from handgrad.cli.data.dataset import Request
 from handgrad.cli.data.sources import open_dataset
 from handgrad.cli.errors import DataError
 from handgrad.cli.train.batches import Dealer
 from handgrad.cli.train.processes import Team
 from handgrad.models.train import load_fashion_mnist
+from handgrad.pixels.preprocessing import Preprocessing
 
-LABELS, MASKS, IMAGES = Request("labels"), Request("masks"), Request(None, halvable=True)
-PIXELS = np.random.default_rng(0).integers(0, 256, (20, 8, 12), np.uint8)
 CLASSES = np.arange(20, dtype=np.uint8) % 3
-
-
-def examples(dataset):
-    splits = (dataset.train, dataset.held_out)
-    images, targets = zip(*(split.read(i) for split in splits for i in range(split.size)))
-    return in_unit_range(np.array(images)), np.array(targets)
-
-
-def save(path, picture, **options):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    (picture if isinstance(picture, Image.Image) else Image.fromarray(picture)).save(path, **options)
-    return path
 
 
 def idx_bytes(array, shape=None):
     return (
         bytes([0, 0, 8, array.ndim]) + struct.pack(f">{array.ndim}I", *shape or array.shape) + array.tobytes()
     )
-
-
-def class_folders(root, count=6):
-    return [save(root / "ab"[i % 2] / f"{i:03}.png", PIXELS[i % 20]) for i in range(count)]
 
 
 def test_the_shipped_sample_is_balanced():
@@ -136,11 +120,57 @@ def test_an_npz_header_cannot_claim_more_than_is_there(tmp_path, count, cause):
         open_dataset(tmp_path / "data.npz", IMAGES)
 
 
-def test_masks_tell_volumes_from_channels(tmp_path):
-    images = np.zeros((4, 5, 6, 3), np.uint8)
-    for masks, shape in ((images, (5, 6, 3, 1)), (images[..., 0], (5, 6, 3)), (images[..., :1], (5, 6, 3))):
-        np.savez(tmp_path / "data.npz", images=images, masks=masks)
-        assert open_dataset(tmp_path / "data.npz", MASKS).shape == shape
+@pytest.mark.parametrize("name", ["X_valid", "validation_x", "xDev", "test_set_x"])
+def test_npz_held_out_names(tmp_path, name):
+    held = {name: PIXELS[:2], name.replace("x", "y").replace("X", "y"): CLASSES[:2]}
+    np.savez(tmp_path / "data.npz", X_train=PIXELS, y_train=CLASSES, x_eval=PIXELS, **held)
+    dataset = open_dataset(tmp_path / "data.npz", LABELS)
+    assert (dataset.train.size, dataset.held_out.size) == (20, 2) and "x_eval" in dataset.notes.list_skipped()
+
+
+@pytest.mark.parametrize(
+    ("training", "held_out"),
+    [
+        (PIXELS / 255, PIXELS),
+        (PIXELS, PIXELS / 255),
+        (PIXELS * 1.0, PIXELS / 255),
+        (PIXELS, PIXELS * np.uint16(257)),
+    ],
+)
+def test_npz_splits_come_to_one_scale(tmp_path, training, held_out):
+    np.savez(tmp_path / "data.npz", x=training, y=CLASSES, x_test=held_out, y_test=CLASSES)
+    dataset = open_dataset(tmp_path / "data.npz", LABELS)
+    np.testing.assert_allclose(examples(dataset)[0][..., 0], [*PIXELS / 255] * 2, atol=1e-6)
+    assert dataset.notes.corrections
+
+
+@pytest.mark.parametrize(("training", "held_out"), [(PIXELS / 255, PIXELS * 1.0), (PIXELS, PIXELS / 128 - 1)])
+def test_npz_splits_on_unknown_scales_are_refused(tmp_path, training, held_out):
+    np.savez(tmp_path / "data.npz", x=training, y=CLASSES, x_test=held_out, y_test=CLASSES)
+    with pytest.raises(DataError, match=r"held-out images.*its values run from.*--value-range"):
+        open_dataset(tmp_path / "data.npz", LABELS)
+
+
+def test_npz_labels_of_utf_8_bytes(tmp_path):
+    np.savez(tmp_path / "data.npz", x=PIXELS, y=np.array([s.encode() for s in ("é", "犬", "猫")])[CLASSES])
+    assert open_dataset(tmp_path / "data.npz", LABELS).classes == ["é", "犬", "猫"]
+
+
+def test_medmnist(tmp_path):
+    def opened(shape, labels=CLASSES[:, None], **flags):
+        arrays = {"images": np.zeros((20, *shape), np.uint8), "labels": labels}
+        np.savez(
+            tmp_path / "m.npz", **{f"{s}_{k}": x for s in ("train", "val", "test") for k, x in arrays.items()}
+        )
+        return open_dataset(tmp_path / "m.npz", Request("labels", **flags))
+
+    assert opened((28, 28, 3)).notes.splits == ["train_images", "test_images"]
+    assert opened((28, 28, 13)).shape == opened((13, 28, 28), channels=13).shape == (28, 28, 13)
+    for shape in ((28, 28, 28), (8, 28, 28), (8, 8, 8, 1)):
+        with pytest.raises(DataError, match="looks like volumes"):
+            opened(shape)
+    with pytest.raises(DataError, match="one class for each image"):
+        opened((28, 28), PIXELS[:, 0] % 2)
 
 
 def test_a_real_folder_of_mixed_images(tmp_path):
@@ -252,11 +282,11 @@ def test_train_and_test_folders_are_the_splits(tmp_path):
 
 def test_a_large_folder_streams_and_each_process_reads_its_share(tmp_path, monkeypatch):
     class_folders(tmp_path, 200)
-    decoded, read_image = [], image_files.read_image
+    decoded, read_image = [], Preprocessing.open
     monkeypatch.setattr(folders, "CACHE_BYTES", 0)
     monkeypatch.setattr(folders, "QUICK_PIXELS", 0)
     monkeypatch.setattr(
-        image_files, "read_image", lambda path, *a, **k: decoded.append(path) or read_image(path, *a, **k)
+        Preprocessing, "open", lambda self, path: decoded.append(path) or read_image(self, path)
     )
     dataset = open_dataset(tmp_path, LABELS)
     assert len(decoded) <= 64

@@ -1,13 +1,16 @@
-from functools import partial
+import json
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+from matplotlib import cbook
 from PIL import Image
 
-from handgrad.models import load_weights, resnet, save_weights
+from handgrad.models import load_model, load_weights, resnet, save_weights
+from handgrad.models._pretrained import open_resnet
 
 KEY = jax.random.key(0)
 infer = jax.jit(lambda params, state, x: resnet.apply(params, state, x, training=False)[0])
@@ -39,6 +42,7 @@ def pytorch_logits(tensors, images):
     return functional.linear(x.mean((2, 3)), t["fc.weight"], t["fc.bias"]).numpy()
 
 
+@cache
 def random_resnet(depth, **options):
     """With no zero scale to hide a block."""
     random = np.random.default_rng(0)
@@ -56,17 +60,82 @@ def images(side):
     return np.random.default_rng(1).standard_normal((2, side, side, 3), np.float32)
 
 
-@pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"])
-def test_hub_weights_give_pytorchs_logits(name):
-    pytest.importorskip("torch")
+def from_hub(name):
     import huggingface_hub
 
     try:
-        file = huggingface_hub.hf_hub_download(name, "model.safetensors")
+        return huggingface_hub.hf_hub_download(name, "model.safetensors")
     except Exception as error:
         pytest.skip(f"the hub is unavailable: {error}")
-    expected = pytorch_logits(safetensors.numpy.load_file(file), images(224))
+
+
+@pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"])
+def test_hub_weights_give_pytorchs_logits(name):
+    pytest.importorskip("torch")
+    expected = pytorch_logits(safetensors.numpy.load_file(from_hub(name)), images(224))
     np.testing.assert_allclose(infer(*resnet.load_pretrained(name), images(224)), expected, atol=1e-3, rtol=0)
+
+
+def test_transformers_resnet_names_a_photo():
+    from_hub("microsoft/resnet-50")
+    stored = open_resnet("microsoft/resnet-50")
+    photo = cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
+    logits = infer(stored.params, stored.state, stored.preprocessing([photo, photo]))  # as compiled above
+    assert stored.classes[logits[0].argmax()] == "military uniform"
+
+
+def configured(folder, **files):
+    save_weights(folder / "model.safetensors", *random_resnet(18, width=4))
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"architecture": "resnetaa18"}, "architecture resnetaa18"),
+        ({"architecture": "resnet18d"}, "architecture resnet18d"),
+        ({"architecture": "resnet34"}, "not a whole resnet34.*\n.*missing: layer1.2"),
+        ({"architecture": "resnet18", "global_pool": "max"}, "global_pool max"),
+        ({"architecture": "resnet18", "model_args": {"act_layer": "silu"}}, "act_layer silu"),
+        ({"architecture": "resnet18", "model_args": {"output_stride": 8}}, "output_stride 8"),
+        ({"model_type": "regnet"}, "model_type regnet"),
+        ({"model_type": "resnet", "hidden_act": "gelu"}, "hidden_act gelu"),
+        ({"model_type": "resnet", "downsample_in_bottleneck": True}, "downsample_in_bottleneck"),
+        ([1], "config.json .*cannot be read"),
+    ],
+)
+def test_a_config_of_another_network_is_refused_by_name(tmp_path, config, cause):
+    configured(tmp_path, config=config)
+    for load, source in ((resnet.load_pretrained, tmp_path), (load_model, tmp_path / "model.safetensors")):
+        with pytest.raises(ValueError, match=cause):
+            load(source)
+
+
+def test_timms_config_gives_the_preprocessing_and_the_labels(tmp_path):
+    recipe = {"input_size": [3, 8, 8], "crop_pct": 0.8, "interpolation": "bilinear", "mean": [0.5] * 3}
+    config = {"architecture": "resnet18", "pretrained_cfg": recipe | {"std": [0.5] * 3}}
+    stored = open_resnet(configured(tmp_path, config=config | {"label_names": list("猫bcdefg")}))
+    pixels = np.random.default_rng(0).integers(0, 256, (20, 22, 3), np.uint8)
+    resized = np.asarray(Image.fromarray(pixels).resize((11, 10), Image.Resampling.BILINEAR))
+    np.testing.assert_allclose(stored.preprocessing(pixels)[0], resized[1:9, 2:10] / 127.5 - 1, atol=1e-6)
+    assert stored.classes == list("猫bcdefg")
+
+
+@pytest.mark.parametrize(
+    ("name", "suggested"), [("resnet18", "timm/resnet18.a1_in1k"), ("ResNet-50", "timm/resnet50.a1_in1k")]
+)
+def test_a_short_name_gets_the_hubs(name, suggested):
+    with pytest.raises(FileNotFoundError, match=suggested):
+        resnet.load_pretrained(name)
+
+
+@pytest.mark.parametrize(("dtype", "cause"), [(jnp.float8_e4m3fn, "fp8"), (np.int8, "quantised")])
+def test_8_bit_weights_are_refused(tmp_path, dtype, cause):
+    save_weights(tmp_path / "model.safetensors", {"fc.weight": np.ones((2, 2), dtype)}, {})
+    with pytest.raises(ValueError, match=cause):
+        resnet.load_pretrained(tmp_path)
 
 
 def test_resnext_from_a_file_gives_pytorchs_logits(tmp_path):

@@ -1,0 +1,72 @@
+"""What both commands do: open the model, run it on every device, and keep off files that exist."""
+
+import itertools
+import math
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from ...models._model import Model, load_model
+from ...pixels.preprocessing import Range
+from ..errors import RunError
+
+Item = TypeVar("Item")
+
+MODEL_HELP = "a run's folder, a .safetensors file or a Hugging Face name"
+_PIXELS_PER_DEVICE = 1 << 18
+_MOST_PER_DEVICE = 128
+
+
+def open_model(source: str, value_range: Range | None = None) -> Model:
+    try:
+        return load_model(source, value_range=value_range)
+    except ValueError as error:
+        raise RunError(" ".join(line.strip() for line in str(error).splitlines()[:2])) from error
+
+
+def in_batches(
+    model: Model, items: Iterable[Item], input_of: Callable[[Item], np.ndarray], expected: int | None
+) -> Iterator[list[tuple[Item, np.ndarray]]]:
+    """Each item with the model's output. All batches are padded to one size, so it compiles once."""
+    devices = jax.local_devices()
+    per_device = min(max(_PIXELS_PER_DEVICE // math.prod(model.preprocess.shape[:-1]), 1), _MOST_PER_DEVICE)
+    size = len(devices) * min(per_device, math.ceil((expected or sys.maxsize) / len(devices)))
+    mesh, shared = jax.sharding.Mesh(np.array(devices), ("devices",)), jax.P("devices")
+    run = jax.jit(jax.shard_map(_call, mesh=mesh, in_specs=(jax.P(), shared), out_specs=shared))
+    apply = jax.device_put(model.apply, jax.NamedSharding(mesh, jax.P()))
+
+    items, running = iter(items), []
+    while True:
+        if batch := list(itertools.islice(items, size)):
+            inputs = np.zeros((size, *model.input_shape), np.float32)
+            inputs[: len(batch)] = [input_of(item) for item in batch]
+            running.append((batch, run(apply, inputs)))
+        if not running:
+            return
+        if len(running) > 1 or not batch:  # the devices stay one batch ahead of the host
+            done, outputs = running.pop(0)
+            yield list(zip(done, np.asarray(outputs)))
+
+
+def require_free(out: Path, targets: Sequence[Path], overwrite: bool) -> None:
+    if out.exists() and not out.is_dir():
+        raise RunError(f"--out {out} is a file, not a folder")
+    if not overwrite and (taken := [target for target in targets if os.path.lexists(target)]):
+        others = f" and {len(taken) - 1} more are" if len(taken) > 1 else " is"
+        raise RunError(f"{taken[0]}{others} already there: choose another --out, or add --overwrite")
+
+
+def progress_bar(total: int | None) -> Any:
+    """On standard error, once the job has taken a while."""
+    from tqdm import tqdm
+
+    return tqdm(total=total, unit="image", delay=2, mininterval=0.1 if sys.stderr.isatty() else 5)
+
+
+def _call(apply: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    return apply(x)

@@ -1,0 +1,64 @@
+"""Finds the image files under a folder."""
+
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ...pixels.decoding import SUFFIXES
+
+
+class File(NamedTuple):
+    path: Path
+    folders: tuple[str, ...]  # from the root down
+    stem: str
+    real_folder: Path  # with links followed
+
+
+def walk(
+    folder: Path, skipped: Counter[str], names: tuple[str, ...] = (), above: tuple[Path, ...] = ()
+) -> Iterator[File]:
+    """Images at any depth, in the same order on every file system. Other files are counted in `skipped`."""
+    real = folder.resolve()
+    if any(outer.is_relative_to(real) for outer in above):
+        skipped["links back to an outer folder"] += 1
+        return
+    with os.scandir(folder) as found:
+        entries = sorted((composed(entry.name), entry.name, entry) for entry in found if not _is_stray(entry))
+    for name, _, entry in entries:
+        stem, suffix = os.path.splitext(name)
+        if entry.is_dir():
+            yield from walk(Path(entry), skipped, (*names, name), (*above, real))
+        elif suffix.lower() in SUFFIXES:
+            yield File(Path(entry), names, stem, real)
+        else:
+            skipped[f"{suffix.lower()} files" if suffix else "files with no suffix"] += 1
+
+
+def without_repeats(root: Path, files: Sequence[File]) -> list[File]:
+    """A folder that links lead to more than once counts once: where it really is, or else where it is met."""
+    real_root, places = root.resolve(), {file.folders: file.real_folder for file in files}
+    chosen: dict[Path, tuple[str, ...]] = {}
+    for place in sorted(places, key=lambda place: real_root.joinpath(*place) != places[place]):
+        chosen.setdefault(places[place], place)
+    return [file for file in files if chosen[file.real_folder] == file.folders]
+
+
+def shared_depth(files: Sequence[File]) -> int:
+    """How many levels have one folder alone, such as those that an archive unpacks into."""
+    folders, depth = {file.folders for file in files}, 0
+    while len({names[depth] for names in folders if len(names) > depth}) == 1:
+        depth += 1
+    return depth
+
+
+def composed(name: str) -> str:
+    """macOS stores an accent apart from its letter, and most other systems do not."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _is_stray(entry: os.DirEntry[str]) -> bool:
+    is_a_run = entry.is_dir() and all(Path(entry, name).exists() for name in ("run.json", "metrics.jsonl"))
+    return is_a_run or entry.name.startswith(".") or entry.name == "__MACOSX"

@@ -1,0 +1,282 @@
+"""`handgrad predict`, `handgrad sample` and `load_model`, on what `handgrad train` stored."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+from data_files import save
+from handgrad.cli.apply import running
+from handgrad.cli.main import main
+from handgrad.models import dcgan, load_model, load_weights, mobilenet, resnet, save_weights, unet
+from handgrad.models._weights import read_weights
+
+ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "tests" / "models" / "fixtures"
+UNET = "unet --width 2 --depth 1 --devices 1 --learning-rate 0.05"
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main(list(map(str, arguments)))
+        out, err = capsys.readouterr()
+        return SimpleNamespace(
+            status=status, lines=[json.loads(x) for x in out.splitlines()], out=out, err=err
+        )
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def segmenter(command, tmp_path_factory):
+    """Trained on 12-bit files whose brightest pixels are ignored."""
+    root, random = tmp_path_factory.mktemp("segmenter"), np.random.default_rng(0)
+    for i in range(24):
+        labels, split = random.integers(0, 2, (8, 8), np.uint8), "val" if i < 4 else "train"
+        labels[i % 8] = 255
+        image = np.minimum(labels, 2).astype(np.uint16) * 1200 + random.integers(0, 1600, (8, 8), np.uint16)
+        save(root / split / "images" / f"{i}.png", image)
+        save(root / split / "masks" / f"{i}.png", labels)
+    assert command.run(f"{UNET} --data {root} --steps 60 --decay-steps 60", root / "run") == 0
+    return SimpleNamespace(root=root, out=root / "run", images=root / "val" / "images")
+
+
+def stored(path, module, metadata=None, **options):
+    """Random weights, with no zero scale to hide a block."""
+    random = np.random.default_rng(0)
+
+    def fill(x):
+        values = random.uniform(0.5, 1, x.shape) if x.ndim == 1 else random.normal(size=x.shape)
+        return (values / np.sqrt(np.prod(x.shape[1:]))).astype(np.float32)
+
+    weights = jax.tree.map(fill, jax.eval_shape(partial(module.init, **options), jax.random.key(0)))
+    save_weights(path, *weights, {name: json.dumps(x) for name, x in (metadata or {}).items()})
+    return weights
+
+
+def dice(truth, masks):
+    truth, masks = truth[truth != 255], masks[truth != 255]
+    scores = [
+        2 * np.sum((truth == c) & (masks == c)) / (np.sum(truth == c) + np.sum(masks == c))
+        for c in range(1, truth.max() + 1)
+    ]
+    return np.mean(scores)
+
+
+def test_masks_of_the_held_out_files_give_the_runs_own_dice(command, segmenter, run):
+    result = run("predict", segmenter.out, segmenter.images)
+    masks = np.array([Image.open(line["mask"]) for line in result.lines])
+    truth = np.array([Image.open(line["file"].replace("images", "masks")) for line in result.lines])
+    recorded = command.records(segmenter.out)[-1]["dice"]
+    assert result.status == 0 and 0.7 < recorded < 1 and dice(truth, masks) == pytest.approx(recorded)
+    model = load_model(segmenter.out)
+    logits = jax.jit(model.apply)(model.preprocess([line["file"] for line in result.lines]))
+    assert model.classes == ["background", "foreground"] and (logits.argmax(-1) == masks).all()
+
+
+def test_ignored_pixels_do_not_reach_the_loss():
+    from handgrad.cli.tasks import TASKS, Batch
+
+    logits = np.random.default_rng(0).standard_normal((2, 4, 4, 3), np.float32)
+    targets = np.arange(32).reshape(2, 4, 4) % 4 - 1
+    targets[1] = -1
+    task = SimpleNamespace(
+        inputs=lambda batch: logits, dataset=SimpleNamespace(notes=SimpleNamespace(ignored="255"))
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(unet, "apply", lambda params, state, x, **_: (x, state))
+        losses = jax.jit(lambda t: TASKS["unet"].losses(task, {}, {}, Batch(None, t, None, None), None))(
+            targets
+        )
+    chances = np.exp(logits[0]) / np.exp(logits[0]).sum(-1, keepdims=True)
+    expected = np.mean(
+        [-np.log(chances[at][label]) for at, label in np.ndenumerate(targets[0]) if label >= 0]
+    )
+    np.testing.assert_allclose(losses[0]["loss"], [expected, 0], rtol=1e-5)
+
+
+def test_bad_inputs_are_named_and_the_others_get_masks_of_their_own_size(segmenter, run, tmp_path):
+    sizes = {"a/猫.png": (30, 20), "a/猫.jpg": (5, 9), "b/猫.png": (8, 8), "b/deep/x.bmp": (9, 40)}
+    for name, size in sizes.items():
+        save(tmp_path / name, np.full((*size, 3), 200, np.uint8))
+    (tmp_path / "a" / "cut.png").write_bytes((tmp_path / "a/猫.png").read_bytes()[:50])
+    (tmp_path / "a" / "notes.txt").touch()
+    result = run("predict", segmenter.out, "a", "absent.png", "b", "a/notes.txt")
+    assert result.status == 1 and "猫" in result.out
+    for cause in (
+        "cut.png: broken image",
+        "absent.png: no such",
+        "notes.txt: is not",
+        "Skipped: 1 .txt",
+        "3 of the",
+    ):
+        assert cause in result.err
+    for line in result.lines:
+        with Image.open(line["mask"]) as mask, Image.open(line["overlay"]) as overlay:
+            assert (mask.mode, mask.size[::-1], overlay.size) == ("P", sizes.pop(line["file"]), mask.size)
+            np.testing.assert_array_equal(np.any(np.asarray(overlay) != 200, -1), np.asarray(mask) > 0)
+    assert not sizes and len(list(tmp_path.rglob("*_mask.png"))) == 4
+
+
+def test_nothing_is_overwritten_unasked(segmenter, run, tmp_path):
+    shutil.copytree(segmenter.images, "in")
+    predict = partial(run, "predict", segmenter.out, "in", "--out")
+    assert len(predict("in/out").lines) == 4
+    (earlier := tmp_path / "in/out/3_mask.png").write_bytes(b"mine")
+    refused = predict("in/out")
+    assert (refused.status, refused.lines, earlier.read_bytes()) == (
+        1,
+        [],
+        b"mine",
+    ) and "--overwrite" in refused.err
+    assert len(predict("in/out", "--overwrite").lines) == 4 and earlier.read_bytes() != b"mine"
+    shutil.copy("in/0.png", "in/1_mask.png")
+    assert "1_mask.png is one of the inputs" in predict("in", "--overwrite").err
+
+
+def test_a_run_of_the_first_release_gives_its_own_dice(run):
+    arrays = np.load(FIXTURES / "data.npz")
+    recorded = json.loads((FIXTURES / "run-v1" / "metrics.jsonl").read_text().splitlines()[-1])["dice"]
+    predict = partial(run, "predict", FIXTURES / "run-v1", "held.npz", "--overwrite")
+    np.savez("held.npz", images=arrays["test_images"])
+    masks = np.array([Image.open(line["mask"]) for line in predict().lines])
+    assert dice(arrays["test_masks"], masks) == pytest.approx(recorded)
+    np.savez("held.npz", images=arrays["test_images"] * 4.0 - 20)
+    assert "do not record their training range: give black and white as --value-range" in predict().err
+    np.testing.assert_array_equal(
+        [Image.open(x["mask"]) for x in predict("--value-range", -20, 1000).lines], masks
+    )
+
+
+def test_volumes_of_any_size_use_the_stored_range(run):
+    facts = {"shape": [4, 6, 5, 1], "value_range": [-1000, 3000], "resizing": "linear"}
+    weights = stored("model.safetensors", unet, facts, width=2, depth=1, rank=3, out_channels=3)
+    volumes = np.random.default_rng(0).integers(-900, 2000, (2, 4, 6, 5), np.int16)
+    np.savez("ct.npz", x_test=volumes, x_val=np.concatenate([volumes[0]] * 2))
+    *lines, larger = run("predict", ".", "ct.npz").lines
+    logits, _ = jax.jit(partial(unet.apply, training=False))(*weights, (volumes[..., None] + 1000) / 2000 - 1)
+    assert [(line["array"], line["row"]) for line in lines] == [("x_test", 0), ("x_test", 1)]
+    np.testing.assert_array_equal([np.load(line["mask"]) for line in lines], logits.argmax(-1))
+    assert np.load(larger["mask"]).shape == (8, 6, 5)
+
+
+def test_a_classifier_reads_files_as_training_does_in_batches_on_every_device(run, tmp_path, monkeypatch):
+    from handgrad.cli.data.dataset import Request, in_unit_range
+    from handgrad.cli.data.sources import open_dataset
+
+    random, classes = np.random.default_rng(0), ["001", "é", "猫"]
+    for i in range(14):
+        photo = random.integers(0, 256, (3, 3, 3), np.uint8).repeat(20 + i, 0).repeat(30, 1)
+        save(tmp_path / ("train" if i < 3 else "val") / classes[i % 3] / f"{i:02}.jpg", photo)
+    data = open_dataset(tmp_path, Request("labels", image_size=8))
+    facts = {"classes": data.classes} | {k: json.loads(x) for k, x in data.preprocessing.metadata().items()}
+    weights = stored("model.safetensors", resnet, facts, depth=10, width=2, num_classes=3, small_images=True)
+    x = np.array([in_unit_range(data.held_out.read(i)[0]) * 2 - 1 for i in range(11)])
+    expected = np.asarray(jax.jit(lambda x: jax.nn.softmax(resnet.apply(*weights, x, training=False)[0]))(x))
+
+    traced, call = [], running._call
+    monkeypatch.setattr(running, "_MOST_PER_DEVICE", 1)
+    monkeypatch.setattr(running, "_call", lambda apply, x: traced.append(x.shape) or call(apply, x))
+    lines = run("predict", "model.safetensors", "val", "--top", 9).lines
+    assert traced == [(1, 8, 8, 3)] and not (tmp_path / "predictions").exists()
+    for line, chances in zip(lines, expected, strict=True):
+        order = np.argsort(-chances)
+        assert line["top"][0] == {name: line[name] for name in ("class", "index", "probability")}
+        assert [(x["index"], x["class"]) for x in line["top"]] == [(i, classes[i]) for i in order]
+        np.testing.assert_allclose([x["probability"] for x in line["top"]], chances[order], rtol=1e-4)
+
+
+def test_a_mobilenets_norms_are_all_folded(tmp_path, monkeypatch):
+    monkeypatch.setattr(mobilenet, "_STAGES", ((16, 1, 1), (24, 2, 2)))
+    weights = stored(tmp_path / "model.safetensors", mobilenet, {"shape": [8, 8, 3]}, width=8, num_classes=3)
+    model, x = load_model(tmp_path), np.random.default_rng(0).standard_normal((2, 8, 8, 3), np.float32)
+    expected, _ = jax.jit(partial(mobilenet.apply, training=False))(*weights, x)
+    np.testing.assert_allclose(jax.jit(model.apply)(x), expected, atol=1e-4)
+    assert model.classes == ["0", "1", "2"] and not any(".bn." in name for name in model.apply.args[0])
+
+
+def test_samples_are_the_generators_and_follow_the_seed(unbroken, run, tmp_path):
+    def sample(out, *flags):
+        assert run("sample", unbroken.out, "--out", out, *flags).status == 0
+        return np.array([Image.open(path) for path in sorted((tmp_path / out).iterdir())])
+
+    z = np.array([np.random.default_rng([7, i]).standard_normal(64) for i in range(3)], np.float32)
+    images, _ = jax.jit(partial(dcgan.apply, training=False))(
+        *load_weights(unbroken.out / "model.safetensors"), z
+    )
+    np.testing.assert_allclose(
+        sample("a", "--count", 3, "--seed", 7), (images[..., 0] + 1) * 127.5, atol=0.51
+    )
+    assert "--overwrite" in run("sample", unbroken.out, "--out", "a").err
+    assert len(sample("a", "--count", 4, "--overwrite")) == 4
+
+
+def test_a_missing_or_wrong_model_gets_one_line(unbroken, segmenter, run, tmp_path):
+    image = segmenter.images / "0.png"
+    tensors, metadata = read_weights(segmenter.out / "model.safetensors")
+    save_weights("part.safetensors", {k: x for k, x in tensors.items() if k != "head.weight"}, {}, metadata)
+    save_weights("bare.safetensors", tensors, {})
+    save_weights("other.safetensors", {"encoder.weight": np.ones(3, np.float32)}, {})
+    for arguments, advice in [
+        (("predict", unbroken.out, image), "use handgrad sample"),
+        (("sample", segmenter.out), "use handgrad predict"),
+        (("predict", segmenter.out, image, "--top", 2), "--top is for classifiers"),
+        (("predict", "absent", image), "no such file or folder; give a run's folder"),
+        (("predict", segmenter.images, image), "holds no model.safetensors.*give a run's folder"),
+        (("predict", image, segmenter.out), "not a whole safetensors.*give a run's folder"),
+        (("predict", "part.safetensors", image), "not a whole unet.*head.weight"),
+        (("predict", "bare.safetensors", image), "does not record the input size"),
+        (("predict", "other.safetensors", image), "other names, such as encoder.weight"),
+    ]:
+        result = run(*arguments)
+        assert (result.status, result.out, result.err.count("\n")) == (1, "", 1) and re.search(
+            advice, result.err
+        )
+
+
+def test_the_manuals_recipe_serves_any_batch_without_handgrad(segmenter, tmp_path, monkeypatch):
+    manual = (ROOT / "docs" / "predicting.md").read_text("utf-8")
+    use, export, serve = re.findall(r"^```py\n(.*?)^```", manual, re.DOTALL | re.MULTILINE)
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(segmenter.out, "runs/photos")
+    for name in ("a.jpg", "b.jpg"):
+        save(tmp_path / name, np.zeros((9, 9), np.uint8))
+    exec(use + export, names := {})
+    assert names["exported"].platforms == ("cpu", "cuda", "tpu")
+    x = np.random.default_rng(0).random((5, 8, 8, 1), np.float32)
+    np.save("x.npy", x)
+    check = "import numpy as np; x = np.load('x.npy'); np.savez('y.npz', serve(x[:1]), serve(x))"
+    program = f"import sys; sys.modules['handgrad'] = None\n{serve}\n{check}"
+    subprocess.run([sys.executable, "-c", program], check=True)
+    expected = jax.nn.softmax(jax.jit(names["model"].apply)(x * 2 - 1))
+    for served in np.load("y.npz").values():
+        np.testing.assert_allclose(served, expected[: len(served)], atol=1e-5)
+
+
+def test_a_run_whose_data_is_now_read_otherwise_says_so_and_its_weights_go_on(
+    command, segmenter, tmp_path, capsys
+):
+    """The first reading recorded no range and no ignored label."""
+    old = shutil.copytree(segmenter.out, tmp_path / "old")
+    record = json.loads((old / "run.json").read_text())
+    del record["settings"]["value_range"], record["settings"]["ignore_label"]
+    (old / "run.json").write_text(json.dumps(record))
+    flags = f"{UNET} --data {segmenter.root} --decay-steps 60"
+    assert command.run(f"{flags} --steps 61", old) == 1
+    refusal = capsys.readouterr().err
+    assert "values run from 0 to 4095" in refusal and "255 is left out" in refusal
+    assert command.run(f"{flags} --steps 1 {refusal[refusal.index('--start-from') :]}", tmp_path / "new") == 0
+    assert command.losses(tmp_path / "new")[0] < 0.7 * command.losses(old)[0]
