@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import jax
@@ -19,15 +20,34 @@ def cache_folder(tmp_path_factory):
     return str(tmp_path_factory.mktemp("compiled"))
 
 
+@pytest.fixture(scope="session")
+def compiling(cache_folder):
+    """Many runs here compile the same tiny step, in this process and in others."""
+    return {
+        "jax_compilation_cache_dir": cache_folder,
+        "jax_persistent_cache_min_compile_time_secs": 0.1,
+        "jax_disable_most_optimizations": True,
+    }
+
+
+@contextmanager
+def configured(options):
+    before = {name: jax.config.values[name] for name in options}
+    try:
+        for name, value in options.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+        yield
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+
 @pytest.fixture(scope="module", autouse=True)
-def reuse_compiled_programs(cache_folder):
-    """Many runs here compile the same step."""
-    before = jax.config.jax_compilation_cache_dir
-    jax.config.update("jax_compilation_cache_dir", cache_folder)
-    compilation_cache.reset_cache()
-    yield
-    jax.config.update("jax_compilation_cache_dir", before)
-    compilation_cache.reset_cache()
+def compile_little(compiling):
+    with configured(compiling):
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -44,7 +64,7 @@ def tiny_data(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def command(tiny_data, cache_folder):
+def command(tiny_data, compiling):
     """`run` trains in this process and `start` in another, on tiny data unless the flags say otherwise."""
     children = []
 
@@ -54,7 +74,7 @@ def command(tiny_data, cache_folder):
 
     def start(flags, out, prelude="", **more_environment):
         program = f"import sys\n{prelude}\nfrom handgrad.cli.main import main\nsys.exit(main())"
-        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache_folder, "JAX_PLATFORMS": "cpu"}
+        environment = os.environ | {name.upper(): str(value) for name, value in compiling.items()}
         child = subprocess.Popen(
             [sys.executable, "-c", program, *arguments(flags, out)],
             env=environment | more_environment,
@@ -86,8 +106,9 @@ def command(tiny_data, cache_folder):
 
 
 @pytest.fixture(scope="session")
-def unbroken(command, tmp_path_factory):
+def unbroken(command, compiling, tmp_path_factory):
     """A GAN run, which uses both the data order and the noise, for others to be compared with."""
     flags, out = "dcgan --width 4 --flip --steps 8", tmp_path_factory.mktemp("unbroken")
-    assert command.run(f"{flags} --devices 1", out) == 0
+    with configured(compiling):
+        assert command.run(f"{flags} --devices 1", out) == 0
     return SimpleNamespace(flags=flags, out=out, losses=command.losses(out))

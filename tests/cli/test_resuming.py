@@ -23,7 +23,9 @@ FIXTURES = Path(__file__).parents[1] / "models" / "fixtures"
 
 # Dies with step 4 logged and its checkpoint written, but not yet renamed into place.
 KILL_WHILE_SAVING = """
-import os, signal
+import os, signal, jax
+jax.config.update("jax_num_cpu_devices", 4)  # as here, so that the compiled step serves
+jax.devices()
 def kill(event, arguments):
     if event == "os.rename" and os.path.basename(arguments[1]) == "4":
         os.kill(os.getpid(), signal.SIGKILL)
@@ -101,7 +103,7 @@ def test_a_broken_file_met_while_streaming_loses_no_step(command, tmp_path, monk
     victim, out = tmp_path / "05.png", tmp_path / "out"
     whole = victim.read_bytes()
     victim.write_bytes(whole[:41] + bytes(20) + whole[61:])
-    flags = f"dcgan --width 4 --devices 1 --steps 8 --data {tmp_path}"
+    flags = f"dcgan --width 4 --flip --devices 1 --steps 8 --data {tmp_path}"
     assert command.run(flags, out) == 1
     assert "05.png: broken image" in capsys.readouterr().err
     done = len(command.losses(out))

@@ -11,7 +11,7 @@ from handgrad.cli.data.sources import open_dataset
 from handgrad.cli.main import main
 from handgrad.cli.train.batches import Dealer
 from handgrad.cli.train.processes import Team
-from handgrad.models import load_weights, resnet, unet
+from handgrad.models import load_weights, mobilenet, resnet, unet
 
 
 def test_a_run_writes_its_files(command, unbroken):
@@ -57,7 +57,7 @@ def test_without_sync_each_device_normalises_its_own_examples(command, tiny_data
 def test_resnet_learns_and_fine_tunes_with_frozen_statistics(command, tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     flags = "--steps 40 --decay-steps 40 --learning-rate 0.02"
-    assert command.run(f"resnet --depth 10 --width 4 --devices 4 {flags}", first) == 0
+    assert command.run(f"resnet --depth 10 --width 4 --devices 2 {flags}", first) == 0
     assert command.records(first)[-1]["accuracy"] == 1 and command.losses(first)[-1] < 0.1
     assert command.run(f"resnet --pretrained {first} --freeze-stats --devices 1 {flags}", second) == 0
     assert command.records(second)[-1]["accuracy"] == 1
@@ -66,7 +66,8 @@ def test_resnet_learns_and_fine_tunes_with_frozen_statistics(command, tmp_path):
     assert not any(np.array_equal(params[name], tuned[name]) for name in params)
 
 
-def test_mobilenet_learns(command, tmp_path):
+def test_mobilenet_learns(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(mobilenet, "_STAGES", ((16, 1, 1), (24, 2, 2)))  # every kind of block
     assert command.run("mobilenet --width 8 --devices 1 --steps 50 --decay-steps 40", tmp_path) == 0
     assert command.records(tmp_path)[-1]["accuracy"] == 1 and command.losses(tmp_path)[-1] < 0.1
 
