@@ -1,4 +1,8 @@
+import ctypes
 import json
+import platform
+import sys
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -127,3 +131,12 @@ def test_wrong_flags_are_refused(command, tmp_path, capsys, flags, message):
 def test_a_run_that_cannot_start_says_why_and_writes_nothing(command, tmp_path, capsys, flags, message):
     assert command.run(flags, tmp_path / "out") == 1
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc has mallopt")
+def test_only_the_command_itself_keeps_its_memory(monkeypatch):
+    calls, arguments = [], ["train", "dcgan", "--data", "absent"]
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(mallopt=lambda *call: calls.append(call)))
+    monkeypatch.setattr(sys, "argv", ["handgrad", *arguments])
+    assert main(arguments) == 1 and not calls
+    assert main() == 1 and dict(calls) == {-1: 2**31 - 1, -4: 0, -8: 1}  # malloc.h's numbers

@@ -1,6 +1,8 @@
 """Optional: the porting table's recipes, where `keras` is installed."""
 
 import os
+import re
+from pathlib import Path
 
 import jax
 import pytest
@@ -66,3 +68,16 @@ def test_batch_norm():
     assert_close(
         ops.batch_norm(X, stats=stats, training=True, decay=0.8, eps=1e-3, layout="NHWC"), expected, 1e-5
     )
+
+
+def test_the_manuals_sync_batch_norm_layer():
+    """Its block is marked `py`, so that the page's other examples run without Keras."""
+    page = (Path(__file__).parents[2] / "docs/frameworks.md").read_text("utf-8")
+    blocks, names = re.findall(r"^```py\w*\n(.*?)^```", page, re.DOTALL | re.MULTILINE), {}
+    exec(blocks[0] + blocks[-1], names)
+    stock = layers.BatchNormalization(momentum=0.9, epsilon=1e-5)
+    models = [keras.Sequential([keras.Input(X.shape[1:]), norm]) for norm in (names["KerasNorm"](), stock)]
+    for model in models:
+        model.compile(keras.optimizers.SGD(0.5), "mse")
+        model.fit(X, X**2, epochs=2, verbose=0)
+    assert_close(*(model.get_weights() for model in models), 1e-5)
