@@ -6,10 +6,10 @@ import random
 
 import jax
 
-from benchmarks import chart, convolutions, norms_and_losses, pytorch, steps
+from benchmarks import chart, convolutions, norms_and_losses, pooling, pytorch, steps
 from benchmarks.layers import listed_layers, random_layers
 
-SECTIONS = ["listed", "random", "norms", "steps", "per-example", "variants", "scaling"]
+SECTIONS = ["listed", "random", "norms", "pooling", "steps", "per-example", "variants", "scaling"]
 # One of each kind, for the sections that would be slow on the whole list.
 SAMPLE = {"resnet_3x3_early", "resnet_1x1", "dcgan_down", "mobilenet_depthwise", "unet_3d", "dcgan_up"}
 
@@ -41,6 +41,9 @@ def main() -> None:
                 )
             case "norms":
                 norms_and_losses.against_rivals()
+            case "pooling":
+                pooling.against_rivals()
+                pooling.scaling()
             case "steps":
                 steps.against_rivals()
             case "per-example":

@@ -71,6 +71,22 @@ def _resize(shape: tuple[int, ...], size: int, method: str, antialias: bool = Fa
     )
 
 
+def _norm(shape: tuple[int, ...], groups: int) -> Use:
+    """With a group per channel, it is an instance norm in every library."""
+    affine, instance = dict(zip(("scale", "bias"), normal(2, shape[-1]))), groups == shape[-1]
+    name, arguments = ("instance_norm", ()) if instance else ("group_norm", (groups,))
+
+    def stock(x: Any) -> Any:
+        layer = nn.InstanceNorm if instance else nn.GroupNorm
+        return layer(*arguments, epsilon=1e-5, dtype=x.dtype).apply({"params": affine}, x)
+
+    def torch(f: Any, x: Any) -> Any:
+        weight, bias = map(x.new_tensor, affine.values())
+        return getattr(f, name)(x, *arguments, weight=weight, bias=bias)
+
+    return Use(shape, _last(getattr(ops, name), *arguments, **affine), stock, torch)
+
+
 USES = {
     "ResNet's stem, max 3x3 / 2": _pool("max", (16, 112, 112, 64), 3, 2, 1),
     "VGG, max 2x2": _pool("max", (16, 56, 56, 128), 2, 2, 0),
@@ -84,6 +100,9 @@ USES = {
     "U-Net, bilinear x2": _resize((8, 64, 64, 64), 128, "bilinear"),
     "DeepLab's logits, bilinear 65 to 513": _resize((2, 65, 65, 21), 513, "bilinear"),
     "Photographs, antialiased bicubic 512 to 224": _resize((8, 512, 512, 3), 224, "bicubic", True),
+    "Diffusion, group norm of 32": _norm((4, 64, 64, 320), 32),
+    "CycleGAN, instance norm": _norm((1, 256, 256, 64), 64),
+    "nnU-Net, instance norm": _norm((2, 64, 64, 64, 32), 32),
 }
 
 
@@ -92,12 +111,11 @@ def with_gradient(function: Function, x: Any, dy: Any) -> Any:
     return y, *pullback(dy)
 
 
-def against_rivals(uses: dict[str, Use] = USES) -> None:
+def against_rivals() -> None:
     columns = ["handgrad ms", "PyTorch ms", "stock JAX ms", "handgrad / PyTorch", "handgrad / stock JAX"]
     table = Table("Pooling, resizing and group norm: forward plus the input gradient", columns)
-    for name, use in uses.items():
-        x = normal(*use.shape)
-        dy = normal(*jax.eval_shape(use.ours, x).shape)[::-1]
+    for name, use in USES.items():
+        x, dy = _arrays(use)
         ours, stock = (Compiled(functools.partial(with_gradient, f), x, dy) for f in (use.ours, use.stock))
         check(name, ours(), stock(), 1e-3)
         rivals = pytorch.in_both_formats(functools.partial(_torch_step, use, x, dy))
@@ -105,6 +123,36 @@ def against_rivals(uses: dict[str, Use] = USES) -> None:
         mine, theirs = times["ours"], pytorch.best(times)
         table.add(name, mine, theirs, times["stock"], mine / theirs, mine / times["stock"])
     table.summarise()
+
+
+def scaling() -> None:
+    """The small images outgrow the caches too, so that both sizes pay for their memory."""
+    table = Table(
+        "Ten times the area", [f"{name}, large / small" for name in ("time", "scratch", "compile time")]
+    )
+    families = {
+        "max 3x3 / 2": lambda n: _pool("max", (2, n, n, 64), 3, 2, 1),
+        "average 3x3 / 1": lambda n: _pool("avg", (2, n, n, 64), 3, 1, 1),
+        "adaptive to 3": lambda n: _adaptive((2, n, n, 64), 3),
+        "bilinear / 2": lambda n: _resize((2, n, n, 64), n // 2, "bilinear"),
+        "group norm": lambda n: _norm((2, n, n, 64), 8),
+    }
+    for name, family in families.items():
+        small, large = (
+            Compiled(functools.partial(with_gradient, u.ours), *_arrays(u)) for u in map(family, (260, 824))
+        )
+        times, scratch = (
+            race({"small": small, "large": large}),
+            (large.scratch_bytes + 1e5) / (small.scratch_bytes + 1e5),
+        )
+        table.add(
+            name, times["large"] / times["small"], scratch, large.compile_seconds / small.compile_seconds
+        )
+
+
+def _arrays(use: Use) -> tuple[np.ndarray, np.ndarray]:
+    x = normal(*use.shape)
+    return x, np.flip(normal(*jax.eval_shape(use.ours, x).shape))
 
 
 def _torch_step(use: Use, x: Any, dy: Any, last: bool) -> Timed:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from .. import ops
@@ -136,29 +136,6 @@ def fold_norms(params: Tensors, state: Tensors, transposed: bool = False) -> Ten
                 params[f"{conv}.weight"], None, scale, shift, stats, transposed=transposed
             )
     return folded
-
-
-def max_pool(x: Array, window: int) -> Array:
-    """Pools each spatial axis to `ceil(size / 2)`, over pairs or over centred windows of 3."""
-    # Built from slices, as the gradient of `lax.reduce_window` is slow on the CPU and has none of its own.
-    lowest = jnp.array(-jnp.inf, x.dtype)
-    for axis in range(1, x.ndim - 1):
-        x = _pad_axis(x, lowest, axis, 0, x.shape[axis] % 2)
-        pairs = x.reshape(*x.shape[:axis], x.shape[axis] // 2, 2, *x.shape[axis + 1 :])
-        even, odd = jnp.unstack(pairs, axis=axis + 1)
-        x = _first_largest(even, odd)
-        if window == 3:
-            x = _first_largest(_pad_axis(odd, lowest, axis, 1, -1), x)
-    return x
-
-
-def _first_largest(a: Array, b: Array) -> Array:
-    """Like `jnp.maximum`, but a tie sends the whole gradient to `a`, as PyTorch's pooling does."""
-    return jnp.where((a >= b) | jnp.isnan(a), a, b)
-
-
-def _pad_axis(x: Array, value: Array, axis: int, low: int, high: int) -> Array:
-    return lax.pad(x, value, [(low, high, 0) if i == axis else (0, 0, 0) for i in range(x.ndim)])
 
 
 def _conv_options(x: Array, weight: Array) -> dict[str, Any]:

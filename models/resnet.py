@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from .. import ops
 from ._extra import needs_train_extra
 from ._hub_configs import timm_recipe
 from ._layers import (
@@ -21,7 +22,6 @@ from ._layers import (
     Tensors,
     at_least_float32,
     fold_norms,
-    max_pool,
     require_positive,
 )
 from ._pretrained import open_resnet
@@ -112,7 +112,8 @@ def features(
     if stem_size == 3:
         x = jax.nn.relu(layers.conv_norm("conv1", x))
     else:
-        x = jax.nn.relu(max_pool(layers.conv_norm("conv1", x, stride=2), 3))
+        x = layers.conv_norm("conv1", x, stride=2)
+        x = jax.nn.relu(ops.max_pool(x, 3, stride=2, padding=1, layout="channels_last"))
 
     block = _bottleneck if "layer1.0.conv3.weight" in params else _basic_block
     stages = Counter(name.partition(".")[0] for name in params if name.endswith(".conv1.weight"))

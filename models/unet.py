@@ -5,13 +5,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from .. import ops
 from ._layers import (
     AxisName,
     Layers,
     Plan,
     Tensors,
     at_least_float32,
-    max_pool,
     require_positive,
 )
 
@@ -78,7 +78,7 @@ def apply(
     x, skips = block("down.0", x), []
     for level in range(depth):
         skips.append(x)
-        x = block(f"down.{level + 1}", max_pool(x, 2))
+        x = block(f"down.{level + 1}", ops.max_pool(x, 2, ceil_mode=True, layout="channels_last"))
     for level, skip in reversed(list(enumerate(skips))):
         # Pooling rounds an odd size up; `output_size` says which of the two sizes to go back to.
         size = skip.shape[1:-1]

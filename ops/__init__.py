@@ -7,6 +7,7 @@ from ._losses.binary import binary_cross_entropy, binary_cross_entropy_with_logi
 from ._norm.batch import BatchNormStats, batch_norm, sync_batch_norm
 from ._norm.fold import fold_batch_norm
 from ._norm.fused import conv_batch_norm
+from ._norm.group import group_norm, instance_norm
 from ._pool.api import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
 from ._resize.api import resize
 
@@ -25,6 +26,8 @@ __all__ = [
     "conv_transpose",
     "conv_weight_grad",
     "fold_batch_norm",
+    "group_norm",
+    "instance_norm",
     "max_pool",
     "resize",
     "sync_batch_norm",

@@ -130,3 +130,13 @@ def resize_matrix(size, outputs, method, align_corners=False, antialias=False):
             for q in range(-3, size + 3):
                 row[min(max(q, 0), size - 1)] += _filter(q - centre, method, -0.75)
     return matrix / matrix.sum(1, keepdims=True)
+
+
+def group_norm(x, groups, scale, bias, dy, mask=True):
+    """y and (dx, dscale, dbias). Each group of each example is one channel of a batch norm."""
+    mask, per_channel = np.broadcast_to(mask, x.shape), (-1, *[1] * (x.ndim - 2))
+    scale, bias, others = scale.reshape(per_channel), bias.reshape(per_channel), (0, *range(2, x.ndim))
+    rows, d_unit, real = (array.reshape(1, len(x) * groups, -1) for array in (x, dy * scale, mask))
+    unit, _, (dx, _, _) = batch_norm(rows, np.ones(x.size), np.zeros(x.size), d_unit, real)
+    unit, dy = unit.reshape(x.shape), dy * mask
+    return (unit * scale + bias) * mask, (dx.reshape(x.shape), (dy * unit).sum(others), dy.sum(others))

@@ -10,14 +10,15 @@ import jax
 from benchmarks.layers import BATCH_FACTOR, Layer, listed_layers, random_layers, reported_layers
 from benchmarks.libraries import ChannelsFirst, Flax, Fused, Handgrad
 from benchmarks.networks import BLOCKS, LARGE_NETWORKS
+from benchmarks.pooling import USES, with_gradient
 from benchmarks.table import Table
 from handgrad.models import mobilenet, resnet
 
 from . import work
-from .chips import CHIPS
+from .chips import CHIPS, counts_for
 from .counts import Counts
 
-SECTIONS = ["listed", "random", "channels-first", "blocks", "steps"]
+SECTIONS = ["listed", "random", "channels-first", "blocks", "pooling", "steps"]
 
 
 class Comparison(Table):
@@ -62,6 +63,15 @@ def blocks(chip: str) -> None:
             table.compare(f"{name}, sync on 4", *(counts(each, devices=4) for each in (Handgrad, Flax)))
 
 
+def pooling(chip: str) -> None:
+    table = Comparison(chip, "Pooling, resizing and group norm", "stock")
+    for name, use in USES.items():
+        x = jax.ShapeDtypeStruct(use.shape, "bfloat16")
+        ways = (functools.partial(with_gradient, function) for function in (use.ours, use.stock))
+        table.compare(name, *(counts_for(chip, way, x, jax.eval_shape(use.ours, x)) for way in ways))
+    table.summarise()
+
+
 def steps(chip: str) -> None:
     table = Comparison(chip, "Training steps of the shipped models", "Flax")
     for name, model, architecture in (("ResNet-50", resnet, {"depth": 50}), ("MobileNetV2", mobilenet, {})):
@@ -92,6 +102,8 @@ def main() -> None:
                 layers(chip, "Listed layers, channels first", listed_layers(), channels_last=False)
             case "blocks":
                 blocks(chip)
+            case "pooling":
+                pooling(chip)
             case "steps":
                 steps(chip)
 

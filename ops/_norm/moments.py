@@ -55,13 +55,17 @@ def pooled_moments(local: Moments, peers: Peers) -> Moments:
         while half := len(parts.count) // 2:
             parts = _merge([part[:half] for part in parts], [part[half:] for part in parts])
         return Moments(*(part[0] for part in parts))
+    return pooled_by(peers.total, local)
 
+
+def pooled_by(add_up: Callable[[Array], Array], local: Moments) -> Moments:
+    """Pools parts that can only be summed: `add_up` gives each part the total of them all."""
     shrink = 2.0**-40  # stands in for the weights, which are not known yet
-    count, total = peers.total(jnp.stack([local.count, local.pivot * shrink * local.count]))
+    count, total = add_up(jnp.stack([local.count, local.pivot * shrink * local.count]))
     count_or_1 = jnp.maximum(count, 1)
 
     def mean(values: Array) -> Array:
-        return peers.total(jnp.where(local.count > 0, values * (local.count / count_or_1), 0))
+        return add_up(jnp.where(local.count > 0, values * (local.count / count_or_1), 0))
 
     found = _from_rough_mean(
         total / count_or_1 / shrink, mean, lambda pivot: (local.pivot - pivot) + local.offset, local.var
@@ -108,6 +112,7 @@ def _in_two_passes(axes: Ints, x: Array, count: Array, mask: Array | None = None
         rough = (sample * (1 / count_real(None, sample.shape, axes, x.dtype))).sum(axes, keepdims=True)
     else:
         rough = mean(x)
+    share = jnp.where(jnp.isnan(rough), rough, share)  # XLA would copy a known scalar out to x's size
     return _from_rough_mean(rough, mean, lambda pivot: x - pivot)
 
 

@@ -1,6 +1,6 @@
 """The step that every norm shares: from x and its moments to y, and its gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ class Source(NamedTuple):
 
     measured: bool  # on this x, so that gradients pass through them
     peers: Peers | None  # whose x count too
+    group_total: Callable[[Array], Array] | None = None  # sums over the channels that share their moments
 
 
 def normalise(source: Source, x: Array, scale: Array, bias: Array, moments: Moments, eps: Array) -> Array:
@@ -78,6 +79,7 @@ def _forward(
 #     dx += (dmean - (c r) r² dr) / n
 #
 # Each peer holds a copy of the pooled mean and r, so dmean and dr are first summed over the peers.
+# So does each channel of a group.
 def _gradients(
     source: Source, inputs: Sequence[Array], outputs: Sequence[Array], cotangents: Sequence[Array]
 ) -> list[Array | None]:
@@ -90,7 +92,8 @@ def _gradients(
     dmean, dr = dmean - _sum_like(r, dy_sum * (scale * r)), dr + _sum_like(r, dy_dot_c * scale)
     dx = dy * (scale * r)
     if source.measured:
-        dx += c.unit_affine(r, *through_moments(source.peers, count, r, dmean, dr))
+        pooled = map(source.group_total, (dmean, dr)) if source.group_total else (dmean, dr)
+        dx += c.unit_affine(r, *through_moments(source.peers, count, r, *pooled))
     return [dx.astype(x.dtype), dscale, dbias, None, dmean, dr, None]
 
 

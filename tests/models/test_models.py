@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
-from handgrad.models import _layers, dcgan, mobilenet, resnet, unet
+from handgrad.models import dcgan, mobilenet, resnet, unet
 
 KEY = jax.random.key(0)
 MODELS = {
@@ -74,29 +73,6 @@ def test_bfloat16_input_gives_the_right_shapes_and_a_float32_state(name):
 def test_wrong_calls_name_the_cause(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
-
-
-@pytest.mark.parametrize(("window", "size"), [(3, (7, 8)), (2, (5, 4, 1))])
-def test_max_pool_matches_reduce_window_also_on_ties(window, size):
-    x = np.round(normal(2, *size, 3))
-    padding = [(0, 0), *((1, 1) if window == 3 else (0, n % 2) for n in size), (0, 0)]
-
-    def reference(x):
-        return lax.reduce_window(
-            x, -np.inf, lax.max, (1, *[window] * len(size), 1), (1, *[2] * len(size), 1), padding
-        )
-
-    @partial(jax.jit, static_argnums=0)
-    def value_and_gradient(pool, x):
-        y, pull_back = jax.vjp(pool, x)
-        return y, pull_back(jnp.ones_like(y))[0]
-
-    (y, dx), (expected, _) = (
-        value_and_gradient(f, x) for f in (partial(_layers.max_pool, window=window), reference)
-    )
-    np.testing.assert_array_equal(y, expected)
-    # Each window sends its whole gradient to one of its largest cells.
-    assert np.all(dx % 1 == 0) and dx.sum() == y.size and np.sum(dx * x) == y.sum()
 
 
 def test_masked_examples_change_nothing_even_if_they_hold_nan():

@@ -26,6 +26,7 @@ fold = functools.partial(
     ops.fold_batch_norm, weight=ones(4, 6, 3), bias=None, scale=None, shift=None, stats=STATS
 )
 loss = functools.partial(ops.binary_cross_entropy_with_logits, logits=ones(4, 3), target=ones(4, 3))
+group = functools.partial(ops.group_norm, x=ones(2, 4, 9), groups=2)
 max_pool = functools.partial(ops.max_pool, x=ones(2, 4, 8, 8), window=2)
 avg_pool = functools.partial(ops.avg_pool, x=ones(2, 4, 8, 8), window=2)
 adaptive_max = functools.partial(ops.adaptive_max_pool, x=ones(2, 4, 8, 8), output_size=2)
@@ -144,6 +145,11 @@ REFUSALS = [
     (mapped_sync, {"axis_index_groups": [0, 1, 2, 3]}, ValueError, "axis_index_groups must be lists"),
     (fold, {"transposed": True}, ValueError, "stats.mean must have shape (6,) … check transposed=True"),
     (fold, {"groups": 3}, ValueError, "groups=3 must divide the 4 channels"),
+    (group, {"groups": 3}, ValueError, "groups=3 must divide the 4 channels … x looks channels-last"),
+    (group, {"groups": 0}, ValueError, "groups must be at least 1"),
+    (group, {"scale": ones(2)}, ValueError, "scale must have shape (4,), one value per channel"),
+    (group, {"axis_name": "rows"}, ValueError, "axis_name 'rows' is not an axis of an enclosing"),
+    (ops.instance_norm, {"x": ones(4, 8)}, ValueError, "a spatial axis, got shape (4, 8): one example"),
     (max_pool, {"x": ones(8, 8)}, ValueError, "1, 2 or 3 spatial axes, got shape (8, 8): one example needs"),
     (max_pool, {"x": ones(4, 8, 8), "window": (2, 2)}, ValueError, "names 2 spatial axes … such as 'CHW'"),
     (max_pool, {"x": ones(2, 4, 8, dtype="complex64")}, TypeError, "x must be real"),

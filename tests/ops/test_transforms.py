@@ -57,6 +57,10 @@ def side_by_side(*functions):
     return joined
 
 
+def standardised(x, axes):
+    return (x - x.mean(axes, keepdims=True)) / jnp.sqrt(x.var(axes, keepdims=True) + 1e-5)
+
+
 def pairs(x):
     return x.reshape(len(x), 2, 2, 2)
 
@@ -76,6 +80,11 @@ OPERATORS = {
     "batch_norm": Operator(
         lambda x, s: ops.batch_norm(x, s, s**2, training=True, layout="NLC")[0],
         lambda x, s: plain_batch_norm(x, s, s**2),
+        ((4, 3, 2), (2,)),
+    ),
+    "group_norm, instance_norm": Operator(
+        lambda x, s: ops.group_norm(x, 1, s, s**2, **LAST) + ops.instance_norm(x, **LAST),
+        lambda x, s: standardised(x, (1, 2)) * s[None, None] + s[None, None] ** 2 + standardised(x, 1),
         ((4, 3, 2), (2,)),
     ),
     # Equal windows in a row share their compiled program.

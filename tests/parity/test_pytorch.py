@@ -58,3 +58,11 @@ def test_cross_entropy(name, reduction):
     tensors = {key: torch.tensor(value) for key, value in weights.items()}
     ours = functools.partial(getattr(ops, name), reduction=reduction, **weights)
     compare(ours, functools.partial(getattr(F, name), reduction=reduction, **tensors), arrays)
+
+
+def test_group_and_instance_norm():
+    arrays = normal(0, (2, 6, 3, 2, 2), 6, 6)
+    compare(
+        lambda x, *a: ops.group_norm(x, 2, *a, eps=0.1), lambda x, *a: F.group_norm(x, 2, *a, 0.1), arrays
+    )
+    compare(ops.instance_norm, lambda x, *a: F.instance_norm(x, None, None, *a), arrays)

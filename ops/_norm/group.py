@@ -1,0 +1,130 @@
+"""Group and instance normalisation: each channel of each example has moments, which its group pools."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from .._core import checks
+from .._core.checks import Ints
+from .._core.layout import Layout
+from .._core.masks import keep_real
+from .._core.peers import Peers
+from .._core.sharding import auto_sharded, spec_of
+from . import batch
+from .moments import local_moments, pooled_by, pooled_moments
+from .normalise import Source, normalise
+
+
+def group_norm(
+    x: ArrayLike,
+    groups: int,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    eps: ArrayLike = 1e-5,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | Sequence[Hashable] | None = None,
+    layout: str = "channels_first",
+) -> Array:
+    """Normalises each example over its cells and each group of neighbouring channels.
+
+    Args:
+        x: `(N, C, ...)`, or `(N, ..., C)` with channels last.
+        groups: How many groups the channels form.
+        axis_name: A mapped axis that splits each example's cells, or a tuple of them. The statistics are
+            pooled over it.
+        scale, bias, eps, mask, layout: As for `batch_norm`.
+
+    Returns:
+        `y`, with `x`'s shape and dtype.
+
+    Example:
+        >>> ops.group_norm(jnp.array([[1.0, 3.0, 10.0, 0.0]]), 2, eps=0).round(3).tolist()
+        [[-1.0, 1.0, 1.0, -1.0]]
+    """
+    pooled, arguments = batch.parse(x, scale, bias, None, axis_name, None, True, 0, eps, False, mask, layout)
+    shape, groups = arguments.x.shape, checks.as_int("groups", groups, 1)
+    order = Layout.parse(layout, shape, batched=True)
+    if (channels := order.channels(shape)) % groups:
+        hint = order.hint(shape, other) if (other := _other_channels(order, shape)) % groups == 0 else ""
+        raise ValueError(f"groups={groups} must divide the {channels} channels of x {shape}{hint}")
+    grouping = _Groups(order.channel_axis(len(shape)) - len(shape), channels // groups)
+    return _run(_Options(pooled.axes[order.batched :], grouping, pooled.peers), arguments)
+
+
+def instance_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    eps: ArrayLike = 1e-5,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | Sequence[Hashable] | None = None,
+    layout: str = "channels_first",
+) -> Array:
+    """Normalises each channel of each example over its cells: `group_norm` with a group per channel.
+
+    Example:
+        >>> ops.instance_norm(jnp.array([[[1.0, 3.0], [10.0, 0.0]]]), eps=0).round(3).tolist()
+        [[[-1.0, 1.0], [1.0, -1.0]]]
+    """
+    x = checks.as_float_array("x", x)
+    order = Layout.parse(layout, x.shape, batched=True)
+    if not order.spatial_size(x.shape):
+        raise ValueError(
+            f"x must have a batch, channels and a spatial axis, got shape {x.shape}: one example needs a "
+            "spelled-out layout, such as 'CL'"
+        )
+    groups = max(order.channels(x.shape), 1)
+    return group_norm(x, groups, scale, bias, eps=eps, mask=mask, axis_name=axis_name, layout=layout)
+
+
+def _other_channels(layout: Layout, shape: Ints) -> int:
+    return Layout(not layout.channels_last, layout.batched).channels(shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Groups:
+    """Runs of `size` channels. x is never reshaped into them: such short rows would not vectorise."""
+
+    axis: int  # from the end
+    size: int
+
+    def __call__(self, values: Array) -> Array:
+        """Gives every channel its group's total."""
+        axis = values.ndim + self.axis
+        split = (*values.shape[:axis], values.shape[axis] // self.size, self.size, *values.shape[axis + 1 :])
+        return jnp.broadcast_to(values.reshape(split).sum(axis + 1, keepdims=True), split).reshape(
+            values.shape
+        )
+
+
+class _Options(NamedTuple):
+    cell_axes: Ints
+    groups: _Groups
+    peers: Peers | None
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(options: _Options, arguments: batch.Arguments) -> Array:
+    return auto_sharded(functools.partial(_compute, options), PartitionSpec(*spec_of(arguments.x)), arguments)
+
+
+def _compute(options: _Options, arguments: batch.Arguments) -> Array:
+    (cell_axes, groups, peers), mask = options, arguments.mask
+    x = keep_real(mask, arguments.x)
+    scale, bias = arguments.affine(
+        tuple(n if a == groups.axis else 1 for a, n in enumerate(x.shape, -x.ndim))
+    )
+    total = groups if groups.size > 1 else None
+    moments = local_moments(x, mask, cell_axes, scale.dtype)
+    moments = pooled_by(total, moments) if total else moments
+    moments = pooled_moments(moments, peers) if peers else moments
+    return keep_real(mask, normalise(Source(True, peers, total), x, scale, bias, moments, arguments.eps))
