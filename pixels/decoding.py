@@ -91,6 +91,8 @@ def _decode(
     image = Image.open(file, formats=formats)
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError(f"{image.width} x {image.height} pixels")
+    if len(image.tile) > 1 and _raw_mode(image) == "R" and getattr(image, "tag_v2", {}).get(258, [8])[0] > 8:
+        raise ValueError("Pillow scrambles 16-bit colour in separate planes: save it interleaved")
     size, low_bytes = image.size, _OTHER_BYTE.get(_raw_mode(image))
     if exif:
         image.info["exif"] = exif

@@ -93,10 +93,11 @@ def read(sources: Sequence[Source], preprocess: Preprocessing, report: Report) -
             return error.with_traceback(None)
 
     for is_npz, group in itertools.groupby(sources, lambda source: source.is_npz):
+        results: Iterator[Input | DataError]
         if is_npz:
             results = itertools.chain.from_iterable(_read_npz(source, preprocess) for source in group)
         else:
-            results = itertools.chain(in_threads(read_image, list(group)))
+            results = in_threads(read_image, list(group))
         for result in results:
             if isinstance(result, DataError):
                 report(result)

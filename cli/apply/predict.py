@@ -71,10 +71,9 @@ def run(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     done, unfound = 0, failures
     total = None if any(source.is_npz for source in sources) else len(sources)
+    examples = inputs.read(sources, model.preprocess, report)
     with progress_bar(total) as bar:
-        for batch in in_batches(
-            model, inputs.read(sources, model.preprocess, report), lambda x: x.pixels, total
-        ):
+        for batch in in_batches(model, examples, lambda example: example.pixels, total):
             for line in in_threads(finish, batch) if model.kind == "unet" else map(finish, batch):
                 if isinstance(line, DataError):
                     report(line)
@@ -84,15 +83,9 @@ def run(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
             sys.stdout.flush()
             bar.update(done + failures - unfound - bar.n)
     if done and model.kind == "unet":
-        legend = ", ".join(
-            f"{index} is {name}" for index, name in enumerate(model.classes) if name != str(index)
-        )
-        print(
-            f"Wrote {done} mask{'s' * (done > 1)} to {flags.out}",
-            *[legend] * bool(legend),
-            sep="; ",
-            file=sys.stderr,
-        )
+        legend = [f"{index} is {name}" for index, name in enumerate(model.classes) if name != str(index)]
+        written = f"Wrote {done} mask{'s' * (done > 1)} to {flags.out}"
+        print(f"{written}, where {', '.join(legend)}" if legend else written, file=sys.stderr)
     if failures:
         raise RunError(f"{failures} of the inputs failed, as said above, and {done} succeeded")
     return False

@@ -1,6 +1,7 @@
 """What a model asks of its data, and what every format gives it."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -69,7 +70,12 @@ class Notes:
     corrections: list[str] = field(default_factory=list)
 
     def list_skipped(self) -> str:
-        listed = [f"{count} {what}" for what, count in self.skipped.most_common(_SKIPS_LISTED)]
+        listed = [
+            f"{count} {what}"
+            if count > 1
+            else "1 " + re.sub("(file|image|link|array)s", r"\1", what, count=1)
+            for what, count in self.skipped.most_common(_SKIPS_LISTED)
+        ]
         rest = sum(count for _, count in self.skipped.most_common()[_SKIPS_LISTED:])
         return "; ".join(listed + [f"{rest} others"] * bool(rest))
 

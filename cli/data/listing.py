@@ -1,7 +1,6 @@
 """Finds the examples in a folder: their splits, and their classes or masks."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ _LISTS = (
     ("ImageSets/Segmentation/train.txt", "ImageSets/Segmentation/val.txt"),
     ("annotations/trainval.txt", "annotations/test.txt"),
 )
-_FIRST_HELD_OUT = ("test/", "val/", "valid/", "validation/")  # all that the first reading knew
+_FIRST_SPLITS = [("train/", f"{name}/") for name in ("test", "val", "valid", "validation")]  # see `Notes`
 
 
 class Entry(NamedTuple):
@@ -31,6 +30,11 @@ class _Part(NamedTuple):
     files: list[File]
 
 
+_Examples = tuple[
+    list[_Part], dict[File, Entry]
+]  # the training and the held-out part, and their files' entries
+
+
 def list_splits(root: Path, targets: str | None, notes: Notes) -> list[list[Entry]]:
     """The training entries, then the held-out ones if the folder has any."""
     files = list(walk(root, notes.skipped))
@@ -38,47 +42,64 @@ def list_splits(root: Path, targets: str | None, notes: Notes) -> list[list[Entr
         raise DataError(root, f"holds no IDX files, and no images ({' '.join(SUFFIXES)}){_only(notes)}")
     pairs, kind = pair(files)
     has_masks = any(pairs.values()) or (kind == "masks" and any("images" in file.folders for file in pairs))
-    if targets == "masks" and not (pairs and (has_masks or kind)):
-        needs = (
-            "a folder images/ beside a folder masks/, NAME_mask.png beside each image, or an .npz with masks"
-        )
-        raise DataError(root, f"unet needs {needs}{_only(notes)}")
-    images = list(pairs) if has_masks or targets == "masks" else files
-    if targets == "masks" and kind == "segmentationclass":  # Pascal VOC has masks for a part of its images
-        images = [image for image in images if pairs[image]] or images
-    train, *candidates = (targets == "masks" and _listed(images)) or _by_folder(images)
+    images = list(pairs) if has_masks else files
+    if targets == "masks":
+        parts, entries = _with_masks(root, pairs, kind, notes)
+    elif targets == "labels":
+        parts, entries = _with_labels(root, images, has_masks, notes)
+    else:
+        parts, entries = _by_folder(images)[:2], {file: Entry(file.path) for file in images}
 
-    labels = _labels(train.files) if targets == "labels" else {}
-    classes = set(labels.values())
-    if targets == "labels":
-        _require_classes(root / train.name, train.files, classes, has_masks, notes)
-        for part in candidates:
-            labels |= _held_out_labels(part, classes)
-
-    def has_targets(part: _Part) -> bool:
-        if targets == "masks":  # Cityscapes' test masks are blank
-            return any(map(pairs.get, part.files)) and not (kind == "gtfine" and part.name.endswith("test/"))
-        return not targets or any(labels.get(file) in classes for file in part.files)
-
-    parts = [train, *itertools.islice(filter(has_targets, candidates), 1)]
-    used = [file for part in parts for file in part.files if targets != "labels" or file in labels]
-    masks = {
-        file: choose_masks(file, pairs[file]) if targets == "masks" else []
-        for file in without_repeats(root, used)
-    }
-    splits = [
-        [Entry(f.path, labels.get(f, ""), tuple(m.path for m in masks[f])) for f in part.files if f in masks]
-        for part in parts
-    ]
-    splits = [split for split in splits if split]
+    used = set(without_repeats(root, [file for part in parts for file in part.files if file in entries]))
+    splits = [split for part in parts if (split := [entries[file] for file in part.files if file in used])]
     notes.splits = [part.name for part in parts[: len(splits)]]
-    if len(splits) > 1 and not (train.name.lower() == "train/" and parts[1].name.lower() in _FIRST_HELD_OUT):
-        notes.corrections.append(f"{parts[1].name} is held out from {train.name}")
-    if merged := sum(len(found) > 1 for found in masks.values()):
-        notes.merged = merged
-        notes.corrections.append("the several masks of one image are merged")
-    _count_unused(files, {*masks, *itertools.chain(*masks.values())}, notes)
+    if len(splits) > 1 and tuple(name.lower() for name in notes.splits) not in _FIRST_SPLITS:
+        notes.corrections.append(f"{parts[1].name} is held out from {parts[0].name}")
+    _count_unused(files, {path for file in used for path in (file.path, *entries[file].masks)}, notes)
     return splits
+
+
+def _with_labels(root: Path, images: list[File], has_masks: bool, notes: Notes) -> _Examples:
+    train, *candidates = _by_folder(images)
+    depth = shared_depth(train.files)
+    labels = {file: file.folders[depth] for file in train.files if len(file.folders) > depth}
+    classes = set(labels.values())
+    needs = "a classifier needs a folder per class, for two classes or more"
+    if not classes and has_masks:
+        raise DataError(root / train.name, f"holds images and masks, which are for unet; {needs}")
+    if not classes:
+        last = "".join(train.files[-1].folders[-1:])
+        where = f"in one class folder only ({last})" if names.parse(last)[1] else "in no class folders"
+        raise DataError(root / train.name, f"has images {where}; {needs}{_only(notes)}")
+    if all(names.parse(name)[0] and not names.parse(name)[1] for name in classes):
+        raise DataError(root, f"holds the splits {' and '.join(sorted(classes))}, but none to train on")
+
+    for part in candidates:
+        for file in part.files:
+            # These may all be of one class, so the training classes show which folder is the class's.
+            if below := file.folders[part.name.count("/") :]:
+                labels[file] = next((name for name in below if name in classes), below[-1])
+    labelled = [part for part in candidates if any(labels.get(file) in classes for file in part.files)]
+    return [train, *labelled[:1]], {file: Entry(file.path, label) for file, label in labels.items()}
+
+
+def _with_masks(root: Path, pairs: dict[File, list[File]], kind: str, notes: Notes) -> _Examples:
+    if not any(pairs.values()) and not (pairs and kind):
+        needs = "a folder images/ beside a folder masks/, NAME_mask.png beside each image, or an .npz of both"
+        raise DataError(root, f"unet needs {needs}{_only(notes)}")
+    images = list(pairs)
+    if kind == "segmentationclass":  # Pascal VOC has masks for only some of its images
+        images = [image for image in images if pairs[image]] or images
+    train, *candidates = _listed(images) or _by_folder(images)
+    if kind == "gtfine":  # Cityscapes' test masks are blank
+        candidates = [part for part in candidates if not part.name.endswith("test/")]
+    parts = [train, *[part for part in candidates if any(map(pairs.get, part.files))][:1]]
+
+    entries = {f: Entry(f.path, masks=choose_masks(f, pairs[f])) for part in parts for f in part.files}
+    notes.merged = sum(len(entry.masks) > 1 for entry in entries.values())
+    if notes.merged:
+        notes.corrections.append("the several masks of one image are merged")
+    return parts, entries
 
 
 def _by_folder(files: list[File]) -> list[_Part]:
@@ -121,42 +142,19 @@ def _listed(images: Sequence[File]) -> list[_Part]:
     return []
 
 
-def _labels(files: Sequence[File]) -> dict[File, str]:
-    """The class folder of each file that has one."""
-    depth = shared_depth(files)
-    return {file: file.folders[depth] for file in files if len(file.folders) > depth}
-
-
-def _held_out_labels(part: _Part, classes: set[str]) -> dict[File, str]:
-    """These may all be of one class, so the training classes show which folder is the class's."""
-    below = ((file, file.folders[part.name.count("/") :]) for file in part.files)
-    return {file: next(filter(classes.__contains__, path), path[-1]) for file, path in below if path}
-
-
-def _require_classes(
-    folder: Path, files: Sequence[File], classes: set[str], has_masks: bool, notes: Notes
-) -> None:
-    needs = "a classifier needs a folder per class, for two classes or more"
-    if not classes and has_masks:
-        raise DataError(folder, f"holds images and masks, which are for unet; {needs}")
-    if not classes:
-        last = "".join(files[-1].folders[-1:])
-        where = f"in one class folder only ({last})" if names.parse(last)[1] else "in no class folders"
-        raise DataError(folder, f"has images {where}; {needs}{_only(notes)}")
-    if all(names.parse(name)[0] and not names.parse(name)[1] for name in classes):
-        raise DataError(folder, f"holds the splits {' and '.join(sorted(classes))}, but none to train on")
-
-
-def _count_unused(files: Sequence[File], used: set[File], notes: Notes) -> None:
+def _count_unused(files: Sequence[File], used: set[Path], notes: Notes) -> None:
     """Each under its outermost folder that holds nothing used."""
-    busy = {file.folders[:end] for file in used for end in range(len(file.folders) + 1)}
 
-    def outer(file: File) -> Iterator[tuple[str, ...]]:
-        return (file.folders[:end] for end in range(len(file.folders) + 1) if file.folders[:end] not in busy)
+    def outward_in(folders: tuple[str, ...]) -> list[tuple[str, ...]]:
+        return [folders[:end] for end in range(len(folders) + 1)]
 
-    for file in (file for file in files if file not in used):
-        where = next(outer(file), file.folders)
-        notes.skipped[f"images in {'/'.join(where) or '.'}/"] += 1
+    busy = {
+        outer for folders in {f.folders for f in files if f.path in used} for outer in outward_in(folders)
+    }
+    for file in files:
+        if file.path not in used:
+            where = next((outer for outer in outward_in(file.folders) if outer not in busy), file.folders)
+            notes.skipped[f"images in {'/'.join(where) or '.'}/"] += 1
 
 
 def _only(notes: Notes) -> str:

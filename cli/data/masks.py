@@ -9,7 +9,7 @@ from ..errors import DataError
 from .dataset import IGNORED, IgnoreLabel, Notes
 
 MAX_CLASSES = 256
-COLOUR = 1 << 40  # a colour's value is this plus 0xRRGGBB, and a grey's is its level
+COLOUR = np.int64(1 << 40)  # a colour's value is this plus 0xRRGGBB, and a grey's is its level
 _WHITES = (255, 65535)
 _SOFT_LEVELS = 32  # more distinct values than this, up to white, are the soft edges of a two-class mask
 _TWO = ["background", "foreground"]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from ..errors import DataError
 from . import names
@@ -49,7 +50,7 @@ def pair(files: Sequence[File]) -> tuple[dict[File, list[File]], str]:
     return pairs, kind
 
 
-def choose_masks(image: File, masks: Sequence[File]) -> list[File]:
+def choose_masks(image: File, masks: Sequence[File]) -> tuple[Path, ...]:
     """Masks of different names are parts of one. Of one name in several types, the image's type is meant."""
     if not masks:
         expected = f"{image.stem}.png in masks/, or {image.stem}_mask.png, or another image type"
@@ -61,4 +62,4 @@ def choose_masks(image: File, masks: Sequence[File]) -> list[File]:
         if len(rivals) > 1:
             raise DataError(image.path, f"has several masks: {', '.join(str(mask.path) for mask in rivals)}")
         chosen += rivals
-    return chosen
+    return tuple(mask.path for mask in chosen)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from PIL import Image, PngImagePlugin
+from PIL import Image, ImageOps, PngImagePlugin
 
 from data_files import IMAGES, LABELS, PIXELS, class_folders, examples, save
 from handgrad.cli.data import folders
@@ -118,8 +118,6 @@ def test_damaged_png_chunks_are_passed_over(tmp_path, extra, place):
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_every_orientation_is_turned_as_pillow_turns_it(tmp_path, orientation):
-    from PIL import ImageOps
-
     exif = Image.Exif()
     exif[0x0112] = orientation
     with Image.open(path := save(tmp_path / "a.png", PIXELS[0], exif=exif)) as stored:

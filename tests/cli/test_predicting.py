@@ -1,5 +1,6 @@
 """`handgrad predict`, `handgrad sample` and `load_model`, on what `handgrad train` stored."""
 
+import argparse
 import json
 import re
 import shutil
@@ -16,7 +17,11 @@ from PIL import Image
 
 from data_files import save
 from handgrad.cli.apply import running
+from handgrad.cli.data.dataset import Request, in_unit_range
+from handgrad.cli.data.sources import open_dataset
 from handgrad.cli.main import main
+from handgrad.cli.tasks import TASKS, Batch
+from handgrad.cli.train import command as train
 from handgrad.models import dcgan, load_model, load_weights, mobilenet, resnet, save_weights, unet
 from handgrad.models._weights import read_weights
 
@@ -67,6 +72,12 @@ def stored(path, module, metadata=None, **options):
     return weights
 
 
+@pytest.fixture
+def generator(tmp_path):
+    stored(tmp_path / "gan.safetensors", dcgan, image_size=8, width=2)
+    return tmp_path / "gan.safetensors"
+
+
 def dice(truth, masks):
     truth, masks = truth[truth != 255], masks[truth != 255]
     scores = [
@@ -88,8 +99,6 @@ def test_masks_of_the_held_out_files_give_the_runs_own_dice(command, segmenter, 
 
 
 def test_ignored_pixels_do_not_reach_the_loss():
-    from handgrad.cli.tasks import TASKS, Batch
-
     logits = np.random.default_rng(0).standard_normal((2, 4, 4, 3), np.float32)
     targets = np.arange(32).reshape(2, 4, 4) % 4 - 1
     targets[1] = -1
@@ -174,9 +183,6 @@ def test_volumes_of_any_size_use_the_stored_range(run):
 
 
 def test_a_classifier_reads_files_as_training_does_in_batches_on_every_device(run, tmp_path, monkeypatch):
-    from handgrad.cli.data.dataset import Request, in_unit_range
-    from handgrad.cli.data.sources import open_dataset
-
     random, classes = np.random.default_rng(0), ["001", "é", "猫"]
     for i in range(14):
         photo = random.integers(0, 256, (3, 3, 3), np.uint8).repeat(20 + i, 0).repeat(30, 1)
@@ -208,30 +214,28 @@ def test_a_mobilenets_norms_are_all_folded(tmp_path, monkeypatch):
     assert model.classes == ["0", "1", "2"] and not any(".bn." in name for name in model.apply.args[0])
 
 
-def test_samples_are_the_generators_and_follow_the_seed(unbroken, run, tmp_path):
+def test_samples_are_the_generators_and_follow_the_seed(generator, run, tmp_path):
     def sample(out, *flags):
-        assert run("sample", unbroken.out, "--out", out, *flags).status == 0
+        assert run("sample", generator, "--out", out, *flags).status == 0
         return np.array([Image.open(path) for path in sorted((tmp_path / out).iterdir())])
 
     z = np.array([np.random.default_rng([7, i]).standard_normal(64) for i in range(3)], np.float32)
-    images, _ = jax.jit(partial(dcgan.apply, training=False))(
-        *load_weights(unbroken.out / "model.safetensors"), z
-    )
+    images, _ = jax.jit(partial(dcgan.apply, training=False))(*load_weights(generator), z)
     np.testing.assert_allclose(
         sample("a", "--count", 3, "--seed", 7), (images[..., 0] + 1) * 127.5, atol=0.51
     )
-    assert "--overwrite" in run("sample", unbroken.out, "--out", "a").err
+    assert "--overwrite" in run("sample", generator, "--out", "a").err
     assert len(sample("a", "--count", 4, "--overwrite")) == 4
 
 
-def test_a_missing_or_wrong_model_gets_one_line(unbroken, segmenter, run, tmp_path):
+def test_a_missing_or_wrong_model_gets_one_line(generator, segmenter, run, tmp_path):
     image = segmenter.images / "0.png"
     tensors, metadata = read_weights(segmenter.out / "model.safetensors")
     save_weights("part.safetensors", {k: x for k, x in tensors.items() if k != "head.weight"}, {}, metadata)
     save_weights("bare.safetensors", tensors, {})
     save_weights("other.safetensors", {"encoder.weight": np.ones(3, np.float32)}, {})
     for arguments, advice in [
-        (("predict", unbroken.out, image), "use handgrad sample"),
+        (("predict", generator, image), "use handgrad sample"),
         (("sample", segmenter.out), "use handgrad predict"),
         (("predict", segmenter.out, image, "--top", 2), "--top is for classifiers"),
         (("predict", "absent", image), "no such file or folder; give a run's folder"),
@@ -280,3 +284,14 @@ def test_a_run_whose_data_is_now_read_otherwise_says_so_and_its_weights_go_on(
     assert "values run from 0 to 4095" in refusal and "255 is left out" in refusal
     assert command.run(f"{flags} --steps 1 {refusal[refusal.index('--start-from') :]}", tmp_path / "new") == 0
     assert command.losses(tmp_path / "new")[0] < 0.7 * command.losses(old)[0]
+
+
+def test_fine_tuning_takes_the_mean_and_deviation_of_the_config(tmp_path, tiny_data):
+    stored(tmp_path / "model.safetensors", resnet, depth=18, width=2)
+    config = {"architecture": "resnet18", "pretrained_cfg": {"mean": [0.5] * 3, "std": [0.25] * 3}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    train.add_flags(parser := argparse.ArgumentParser())
+    flags = parser.parse_args(["resnet", "--data", str(tiny_data), "--pretrained", str(tmp_path)])
+    task = TASKS["resnet"](train.settings_from(flags, parser))
+    assert task.inputs(Batch(np.ones(3, np.float32), None, None, None)).tolist() == [2, 2, 2]
+    assert (task.metadata()["mean"], task.metadata()["std"]) == ("[0.5, 0.5, 0.5]", "[0.25, 0.25, 0.25]")

@@ -90,7 +90,8 @@ def test_masked_examples_change_nothing_even_if_they_hold_nan():
 def test_gan_losses_and_gradients_match_pytorch():
     torch = pytest.importorskip("torch")
     functional = torch.nn.functional
-    params, state = dcgan.init(KEY, image_size=8, width=4)
+    params, state = abstract(dcgan, image_size=8, width=4)
+    state = {name: np.ones(x.shape, np.float32) for name, x in state.items()}
     params = {name: 0.3 * normal(*x.shape, seed=i) for i, (name, x) in enumerate(params.items())}
     real, z = normal(6, 8, 8, 1), normal(6, 64)
 

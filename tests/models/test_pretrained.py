@@ -11,6 +11,7 @@ from PIL import Image
 
 from handgrad.models import load_model, load_weights, resnet, save_weights
 from handgrad.models._pretrained import open_resnet
+from handgrad.models._resnet_plan import DEPTHS
 
 KEY = jax.random.key(0)
 infer = jax.jit(lambda params, state, x: resnet.apply(params, state, x, training=False)[0])
@@ -138,7 +139,8 @@ def test_8_bit_weights_are_refused(tmp_path, dtype, cause):
         resnet.load_pretrained(tmp_path)
 
 
-def test_resnext_from_a_file_gives_pytorchs_logits(tmp_path):
+def test_resnext_from_a_file_gives_pytorchs_logits(tmp_path, monkeypatch):
+    monkeypatch.setitem(DEPTHS, 50, (1, 2, 1, 1))  # the hub's weights show the whole depth
     params, state = random_resnet(50, width=8, groups=4)
     expected = pytorch_logits(params | state, images(45))
     safetensors.numpy.save_file(params | state, tmp_path / "next.safetensors")
