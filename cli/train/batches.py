@@ -23,7 +23,7 @@ _THREADED_BYTES = 1 << 16  # a smaller array is copied in less time than that lo
 
 
 class Hand(NamedTuple):
-    """A batch as it travels to a device: in the data's own dtypes, and with its mirroring still to do."""
+    """A batch as it travels to a device: in few bytes, and with its mirroring still to do."""
 
     images: Any
     targets: Any
@@ -91,7 +91,7 @@ class Dealer:
         lead, (image, target) = (self.team.local_devices, per_device), self._example
         return Hand(
             np.zeros(lead + image.shape, image.dtype),
-            np.zeros(lead + target.shape, target.dtype),
+            np.zeros(lead + target.shape, np.min_scalar_type(-len(self.dataset.classes) - 1)),
             np.zeros((*lead, self.noise_size), np.float32),
             np.zeros(lead, bool),
             np.zeros(lead, bool),

@@ -185,7 +185,7 @@ class _Run:
     def _save(self, step: int, learner: Learner) -> None:
         assert self.folder
         learner = jax.device_get(learner)
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(learner)):
+        if not learner.is_finite():
             raise self._diverged("the weights or their statistics are non-finite", step)
         self.folder.save(step, learner, self.task.metadata())
 

@@ -30,7 +30,7 @@ class RunFolder:
     def resume(self, like: Learner, last_step: int) -> tuple[int, Learner]:
         """Returns the last checkpoint, and drops the log's later lines: those steps will run again."""
         try:
-            step, learner = self._checkpoints.restore(like, self._compare_with_weights)
+            step, learner = self._checkpoints.restore(like, self._check_without_sums)
         except DamagedError as error:
             raise refusal(self.path, str(error)) from error
         if max(step, last_step) < self._weights_step:
@@ -60,7 +60,9 @@ class RunFolder:
     def save_picture(self, name: str, png: bytes) -> None:
         write_atomically(self.path / name, png)
 
-    def _compare_with_weights(self, step: int, learner: Learner) -> None:
+    def _check_without_sums(self, step: int, learner: Learner) -> None:
+        if not learner.is_finite():
+            raise ValueError("it holds non-finite values")
         if step == self._weights_step:
             params, state = _weights.load_weights(self.path / _weights.FILE_NAME)
             written = params | state

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 
@@ -20,6 +21,9 @@ class Learner(NamedTuple):
     params: Tensors
     state: Tensors
     optimizer: Any
+
+    def is_finite(self) -> bool:
+        return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(self))
 
 
 def snapshot(learner: Learner) -> Learner:

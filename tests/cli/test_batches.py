@@ -47,6 +47,7 @@ def test_examples_noise_and_flips_follow_the_recipe_that_stored_runs_rely_on(tmp
     dataset = dataclasses.replace(dataset, train=dataclasses.replace(dataset.train, decodes_files=in_threads))
     hand = Hand(*(x[0] for x in Dealer(dataset, Team(0, 1, 1), 9, 3, True).training(2, 10)))
     assert hand.images.dtype == (np.uint8 if dtype == np.uint8 else np.float32)
+    assert hand.targets.dtype == np.int8
     batch = jax.jit(lambda hand: hand.mirrored().as_batch())(hand)
     for place in range(10):
         epoch, offset = divmod(2 * 10 + place, 7)
