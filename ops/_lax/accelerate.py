@@ -68,7 +68,7 @@ def _run_rewritten(call: list[Any]) -> Any:
     """`call` is `[fn, args, kwargs]`. The result joins it, so that one walk finds all that `fn` made."""
     loan, left_behind = Loan(call), list[Any]()
     outer_tracers = _tracers(call)
-    passed = objects.reachable(call[1:], through_functions=False)
+    passed = objects.reachable(call[1:], through_code=False)
     buffers = [(x, x.copy()) for x in passed if type(x) is np.ndarray and x.flags.writeable]
 
     def under_accelerate() -> list[Any]:

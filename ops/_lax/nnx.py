@@ -25,10 +25,14 @@ class Loan:
         if not self._nnx:
             yield
             return
-        passed = {id(node) for node in self._within(self._call, through_functions=False)}
-        self._found = self._outermost(self._call)
+        passed = {id(node) for node in self._within(self._call, through_code=False)}
+        self._found = self._within(self._call)
         # A model that the function closes over stays in its place, unless it shares a part with an argument.
-        self._lent = [root for root in self._found if any(id(x) in passed for x in self._within(root))]
+        self._lent = [
+            root
+            for root in self._outermost(self._call)
+            if any(id(x) in passed for x in self._within(root, through_code=False))
+        ]
         with self._nnx.update_context(self):
             with self._nnx.split_context(self) as context:
                 self._packed = context.split(self._lent)
@@ -39,7 +43,7 @@ class Loan:
         if self._nnx:
             with self._nnx.merge_context(self, True) as context:
                 self.copies = context.merge(*self._packed)
-            self._snapshots = [objects.Snapshot(copy) for copy in self.copies]
+            self._snapshots = [objects.Snapshot(copy, through_code=False) for copy in self.copies]
             self._swap(self._lent, self.copies)
 
     def take_back(self) -> None:

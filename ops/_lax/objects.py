@@ -13,16 +13,20 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+_LIBRARIES = {*sys.stdlib_module_names, "jax", "jaxlib", "numpy", "flax", "handgrad"}
 # Their objects are not a model's state: locks, queues, caches and the like.
-_CLOSED_PACKAGES = {*sys.stdlib_module_names, "jax", "jaxlib", "numpy"} - {"types", "argparse", "collections"}
+_CLOSED_PACKAGES = _LIBRARIES - {"types", "argparse", "collections", "flax", "handgrad"}
 _SCALARS = {str, bytes, bool, int, float, complex, types.NoneType}
-_ATOMS = (type, types.ModuleType, np.ndarray, np.generic, jax.Array)
+_ATOMS = (types.ModuleType, np.ndarray, np.generic, jax.Array)
 
 
 def reachable(
-    root: Any, *, stop_at: type | tuple[type, ...] = (), through_functions: bool = True
+    root: Any, *, stop_at: type | tuple[type, ...] = (), through_code: bool = True
 ) -> Iterator[Any]:
-    """Each object once, but for plain data. It gives those of `stop_at`, but not their contents."""
+    """Each object once, but for plain data. It gives those of `stop_at`, but not their contents.
+
+    `through_code` also follows closures, and the classes and globals of the user's own modules.
+    """
     seen, pending = {}, [root]
     while pending:
         if _is_plain(node := pending.pop()) or id(node) in seen:
@@ -32,8 +36,11 @@ def reachable(
         if isinstance(node, (_ATOMS, stop_at)):
             continue
         if isinstance(node, types.FunctionType):
-            pending += _captured(node) if through_functions else ()
+            pending += _captured(node) if through_code else ()
+        elif isinstance(node, type):
+            pending += [*node.__bases__, *vars(node).values()] if through_code and _is_users(node) else ()
         else:
+            pending.append(type(node))
             pending += _immutable_parts(node)[0]
             pending += [child for slots in _slots(node) for child in slots.read().values()]
 
@@ -55,8 +62,8 @@ def replace(root: Any, new: Mapping[int, Any], *, stop_at: type | tuple[type, ..
 class Snapshot:
     """What each mutable object under `root` holds now."""
 
-    def __init__(self, root: Any) -> None:
-        self._contents = [(slots, slots.read()) for slots in _all_slots(root)]
+    def __init__(self, root: Any, *, through_code: bool = True) -> None:
+        self._contents = [(slots, slots.read()) for slots in _all_slots(root, (), through_code)]
 
     def has_changed(self) -> bool:
         return any(_differ(slots.read(), before) for slots, before in self._contents)
@@ -80,14 +87,19 @@ class _Globals(NamedTuple):
     names: frozenset[str]
 
 
-def _all_slots(root: Any, stop_at: type | tuple[type, ...] = ()) -> list[_Slots]:
-    nodes = reachable(root, stop_at=stop_at)
+def _all_slots(root: Any, stop_at: type | tuple[type, ...], through_code: bool = True) -> list[_Slots]:
+    nodes = reachable(root, stop_at=stop_at, through_code=through_code)
     return [slots for node in nodes if not isinstance(node, (_ATOMS, stop_at)) for slots in _slots(node)]
 
 
 def _slots(node: Any) -> Iterator[_Slots]:
     if isinstance(node, _Globals):
         yield _named(node.names, node.namespace.__getitem__, node.namespace.__setitem__, node.namespace.pop)
+        return
+    if isinstance(node, type):
+        if _is_users(node):
+            put, drop = functools.partial(setattr, node), functools.partial(delattr, node)
+            yield _named(vars(node), vars(node).__getitem__, put, drop)
         return
     if isinstance(node, (dict, list, collections.deque, set)):
         yield _Slots(functools.partial(_items, node), functools.partial(_set_items, node))
@@ -117,10 +129,12 @@ def _named(names: Any, get: Callable[..., Any], put: Callable[..., Any], drop: C
         return contents
 
     def write(contents: dict[str, Any]) -> None:
-        for name in read().keys() - contents.keys():
+        now = read()
+        for name in now.keys() - contents.keys():
             drop(name)
         for name, value in contents.items():
-            put(name, value)
+            if name not in now or now[name] is not value:
+                put(name, value)
 
     return _Slots(read, write)
 
@@ -156,9 +170,8 @@ def _immutable_parts(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
 
 def _captured(function: types.FunctionType) -> list[Any]:
     captured: list[Any] = [*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__]
-    package = function.__globals__.get("__name__", "").partition(".")[0]
-    if package not in _CLOSED_PACKAGES and "-packages" not in function.__code__.co_filename:
-        captured.append(_Globals(function.__globals__, _names(function.__code__)))  # of the user's code
+    if _is_users_module(function.__globals__):
+        captured.append(_Globals(function.__globals__, _names(function.__code__)))
     return captured
 
 
@@ -175,6 +188,16 @@ def _members(kind: type) -> list[str]:
 
 def _is_plain(node: Any) -> bool:
     return type(node) in _SCALARS or (type(node) is tuple and _SCALARS.issuperset(map(type, node)))
+
+
+def _is_users(kind: type) -> bool:
+    return kind.__module__ not in sys.modules or _is_users_module(vars(sys.modules[kind.__module__]))
+
+
+def _is_users_module(namespace: dict[str, Any]) -> bool:
+    """An installed library's globals and classes hold its own machinery, which is best left alone."""
+    package = namespace.get("__name__", "").partition(".")[0]
+    return package not in _LIBRARIES and "-packages" not in (namespace.get("__file__") or "")
 
 
 def _is_closed(kind: type) -> bool:

@@ -67,6 +67,16 @@ def test_a_write_arrives_in_self_a_nonlocal_and_a_global():
     assert_close([first.y, second.y, last_output, total / 2], [layer(X)] * 4, 1e-5)
 
 
+def test_a_write_arrives_in_a_class_and_in_a_methods_global():
+    class Recorder:
+        def __call__(self, x):
+            global last_output
+            type(self).last, last_output = layer(x), 3 * layer(x)
+
+    ops.accelerate(Recorder())(X)
+    assert_close([Recorder.last, last_output / 3], [layer(X)] * 2, 1e-5)
+
+
 def test_one_object_under_two_names_is_one_object_also_under_jit_and_grad():
     def write_then_read(first, second):
         first["x"] = layer(first["x"])

@@ -109,6 +109,7 @@ def test_nnx_modes_and_new_models_arrive():
     model = nnx_model(norm=True)
     same, new = ops.accelerate(freeze)(model)
     assert same is model and model.layers[1].use_running_average and model.layers[2].deterministic
+    assert ops.accelerate(lambda: model.layers[0])() is model.layers[0]
     new(X)
     assert_close(new.mean[...], 0.01 * X.mean((0, 1, 2)), 1e-6)
 
