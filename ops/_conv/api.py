@@ -12,12 +12,14 @@ from jax.typing import ArrayLike, DTypeLike
 
 from .._core import checks
 from .._core.checks import Ints, IntsLike
+from .._core.halo import Cut, SplitLike, on_parts, parse_cuts
 from .._core.layout import Layout, kernel_axes, spatial_letters, weight_rank
-from .._core.sharding import auto_sharded, spec_of
+from .._core.sharding import auto_sharded, on_each_device, spec_of, splits_only_the_batch
 from .._core.window import PaddingLike
 from .geometry import Map, Problem
 from .options import ConvWindow, parse_dtype, parse_precision
 from .primitive import convolve
+from .split import part_of
 
 
 def conv(
@@ -34,6 +36,7 @@ def conv(
     kernel_layout: str | None = None,
     dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
+    split_over: SplitLike = None,
 ) -> Array:
     """Convolves over 1, 2 or 3 spatial axes (a cross-correlation, as in every deep-learning library).
 
@@ -50,6 +53,8 @@ def conv(
         kernel_layout: Another order of the weight's axes, such as "HWIO".
         dtype: The type computed in and returned. By default, the inputs' promoted type.
         precision: As in `jax.lax`. By default, `jax.default_matmul_precision`.
+        split_over: The mesh axis or mapped axis that splits the first spatial axis, or one or `None` per
+            spatial axis. Its devices then exchange only halos, and the result is split in the same way.
 
     Returns:
         `Cout` channels in `x`'s layout, of size
@@ -67,13 +72,13 @@ def conv(
     )
     order = _parse_layout(layout, x, window, f"weight of shape {weight.shape}")
     biases = _check_channels(x, weight, bias, order, axes, window.groups, transposed=False)
-    size = order.spatial_size(x.shape)
+    cuts, size = parse_cuts(split_over, x, order)
     problem = Problem(
         Map.FORWARD,
         window.geometry(size, window.output_size(size, "weight's kernel")),
         parse_precision(precision),
     )
-    call = _Call(problem, window, size, order, axes, parse_dtype(dtype, x, weight, *biases))
+    call = _Call(problem, window, size, order, axes, parse_dtype(dtype, x, weight, *biases), cuts)
     return _run(call, x, weight, *biases)
 
 
@@ -93,6 +98,7 @@ def conv_transpose(
     kernel_layout: str | None = None,
     dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
+    split_over: SplitLike = None,
 ) -> Array:
     """The adjoint of `conv` with the same options, which is also `conv`'s input gradient.
 
@@ -104,7 +110,7 @@ def conv_transpose(
         output_padding: Cells to add at each axis's end, fewer than `max(stride, dilation)`.
         output_size: The result's spatial size, in place of `output_padding`.
         kernel_layout: Another order of the weight's axes, where I is `Cin` and O is `Cout / groups`.
-        stride, dilation, groups, padding_mode, layout, dtype, precision: As for `conv`.
+        stride, dilation, groups, padding_mode, layout, dtype, precision, split_over: As for `conv`.
 
     Returns:
         `Cout` channels in `x`'s layout, of size
@@ -122,10 +128,10 @@ def conv_transpose(
     )
     order = _parse_layout(layout, x, window, f"weight of shape {weight.shape}")
     biases = _check_channels(x, weight, bias, order, axes, window.groups, transposed=True)
-    given = order.spatial_size(x.shape)
+    cuts, given = parse_cuts(split_over, x, order)
     size = window.transposed_size(given, output_padding, output_size)
     problem = Problem(Map.INPUT_GRAD, window.geometry(size, given), parse_precision(precision))
-    call = _Call(problem, window, size, order, axes, parse_dtype(dtype, x, weight, *biases))
+    call = _Call(problem, window, size, order, axes, parse_dtype(dtype, x, weight, *biases), cuts)
     return _run(call, x, weight, *biases)
 
 
@@ -181,13 +187,34 @@ class _Call(NamedTuple):
     layout: Layout
     kernel_axes: Ints
     dtype: np.dtype
+    cuts: tuple[Cut, ...] = ()
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run(call: _Call, x: Array, *others: Array) -> Array:
-    keeps_batch = call.layout.batched and call.problem.map is not Map.WEIGHT_GRAD
-    spec = PartitionSpec(spec_of(x)[0]) if keeps_batch else PartitionSpec()
-    return auto_sharded(functools.partial(_compute, call), spec, x, *others)
+    # Where the types show each device's part, it gets a problem of its own, and so the CPU's tuned methods.
+    batch, is_weight_grad = (
+        spec_of(x)[0] if call.layout.batched else None,
+        call.problem.map is Map.WEIGHT_GRAD,
+    )
+    if call.cuts:
+        return on_parts(functools.partial(_compute_part, call), call.cuts, call.layout, x, *others)
+    if not splits_only_the_batch(batch, x, *others):
+        spec = PartitionSpec(None if is_weight_grad else batch)
+        return auto_sharded(functools.partial(_compute, call), spec, x, *others)
+    if not is_weight_grad:
+        return on_parts(functools.partial(_compute, call), (), call.layout, x, *others)
+    specs = [PartitionSpec(batch)] * 2
+    return on_each_device(lambda *a: lax.psum(_compute(call, *a), batch), specs, PartitionSpec(), x, *others)
+
+
+def _compute_part(call: _Call, x: Array, *others: Array) -> Array:
+    problem, window, size, halos = part_of(call.problem, call.window, call.unpadded_size, call.cuts)
+    x = call.layout.to_canonical(x.astype(call.dtype))
+    for cut, halo in zip(call.cuts, halos):
+        x = cut.extend(x, halo, window.pad_mode)
+    part = call._replace(problem=problem, window=window, unpadded_size=size, layout=Layout(True, True))
+    return call.layout.from_canonical(_compute(part, x, *others))
 
 
 def _compute(call: _Call, x: Array, other: Array, bias: Array | None = None) -> Array:

@@ -37,3 +37,32 @@ def auto_sharded(function: Callable[..., Any], out_specs: Any, *arguments: Any) 
     )
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)(*arguments)
+
+
+def on_each_device(function: Callable[..., Any], in_specs: list[Any], out_specs: Any, *arguments: Any) -> Any:
+    """Calls `function` on each device's own part of `arguments`, after it has laid them out so."""
+    mesh, specs = mesh_of(*jax.tree.leaves(arguments)), tuple(in_specs)
+    named = set(jax.tree.leaves([tuple(spec) for spec in jax.tree.leaves(specs)]))
+    # No names means every axis that `vmap` has not taken. An Auto axis may split what the types do not show.
+    names = set() if named.union(mesh.explicit_axes) == set(mesh.axis_names) else named
+
+    def laid_out(array: Array, spec: PartitionSpec) -> Array:
+        parts = (None if part in mesh.auto_axes else part for part in spec)
+        return jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec(*parts)))
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        arguments = jax.tree.map(laid_out, arguments, specs) if mesh.explicit_axes else arguments
+        return jax.shard_map(function, in_specs=specs, out_specs=out_specs, axis_names=names)(*arguments)
+
+
+def mesh_of(*arrays: Array) -> Any:
+    """The mesh that the arrays lie on, or else the one that is set. It may have no axes."""
+    meshes = (jax.typeof(array).sharding.mesh for array in arrays)
+    return next((mesh for mesh in meshes if mesh.axis_names), jax.sharding.get_abstract_mesh())
+
+
+def splits_only_the_batch(batch: Any, x: Array, *others: Array) -> bool:
+    """Whether the Explicit axes `batch` split x's first axis, and no other work is shared out."""
+    specs = [jax.typeof(array).sharding.spec for array in (x, *others)]
+    is_plain = not any(spec.reduced or spec.unreduced for spec in specs) and not any(spec_of(x)[1:])
+    return bool(batch) and is_plain and all(part in (None, batch) for spec in specs for part in spec)

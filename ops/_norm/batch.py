@@ -16,9 +16,10 @@ from .._core.checks import Ints
 from .._core.layout import Layout
 from .._core.masks import keep_real, parse_mask
 from .._core.peers import Peers
-from .._core.sharding import auto_sharded, spec_of
+from .._core.sharding import spec_of
 from .moments import Moments, local_moments, pooled_moments
 from .normalise import Source, normalise
+from .sharded import on_mesh
 
 
 class BatchNormStats(NamedTuple):
@@ -219,7 +220,7 @@ def _parse_stats(stats: Any, x: Array, layout: Layout, training: bool) -> BatchN
 @functools.partial(jax.jit, static_argnums=0)
 def run(options: Options, arguments: Arguments) -> tuple[Array, BatchNormStats | None]:
     specs = PartitionSpec(*spec_of(arguments.x)), PartitionSpec()
-    return auto_sharded(functools.partial(_compute, options), specs, arguments)
+    return on_mesh(_compute, options, arguments, specs)
 
 
 def _compute(options: Options, arguments: Arguments) -> tuple[Array, BatchNormStats | None]:

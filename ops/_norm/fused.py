@@ -14,6 +14,7 @@ from .._conv.api import conv
 from .._conv.options import parse_precision
 from .._core import checks
 from .._core.checks import Ints, IntsLike
+from .._core.halo import SplitLike
 from .._core.layout import Layout, kernel_axes, spatial_letters
 from .._core.masks import keep_real
 from .._core.sharding import auto_sharded, spec_of
@@ -51,6 +52,7 @@ def conv_batch_norm(
     kernel_layout: str | None = None,
     dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
+    split_over: SplitLike = None,
 ) -> tuple[Array, BatchNormStats | None]:
     """`conv` followed by `sync_batch_norm`, up to rounding, at a lower cost for a widening 1x1 layer.
 
@@ -61,6 +63,7 @@ def conv_batch_norm(
         mask: Marks the real elements of the convolution's output.
         stats, training, axis_name, axis_index_groups, decay, eps, unbiased: As for `sync_batch_norm`.
         stride, padding, dilation, groups, padding_mode, layout, kernel_layout, dtype, precision: `conv`'s.
+        split_over: `conv`'s. For a mapped axis, name it in `axis_name` too.
 
     Returns:
         `y`, with the convolution's shape and dtype, and the running statistics (`None` for `None`).
@@ -74,7 +77,7 @@ def conv_batch_norm(
     """
     x, weight = checks.as_array("x", x), checks.as_array("weight", weight)
     sliding: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    layouts: dict[str, Any] = {"layout": layout, "kernel_layout": kernel_layout}
+    layouts: dict[str, Any] = {"layout": layout, "kernel_layout": kernel_layout, "split_over": split_over}
     z = conv(x, weight, **sliding, **layouts, padding_mode=padding_mode, dtype=dtype, precision=precision)
     rank, order = weight.ndim - 2, Layout.parse(layout, x.shape, batched=x.ndim == weight.ndim)
     if not order.batched:  # which the norm cannot tell from the axes
@@ -89,7 +92,8 @@ def conv_batch_norm(
     is_padded = any(map(any, window.pairs(order.spatial_size(x.shape))))
     is_product = math.prod(kernel_size) == 1 and not is_padded and inputs == order.channels(x.shape)
     masks_channels = arguments.mask is not None and order.channels(arguments.mask.shape) > 1
-    if norm.training and is_product and not masks_channels and _pays(z.size, inputs, outputs):
+    is_plain = is_product and not masks_channels and split_over is None
+    if norm.training and is_plain and _pays(z.size, inputs, outputs):
         call = _Call(
             norm, product.Options(norm.peers, parse_precision(precision)), order, axes, window.stride
         )

@@ -16,10 +16,11 @@ from .._core.checks import Ints
 from .._core.layout import Layout
 from .._core.masks import keep_real
 from .._core.peers import Peers
-from .._core.sharding import auto_sharded, spec_of
+from .._core.sharding import spec_of
 from . import batch
 from .moments import local_moments, pooled_by, pooled_moments
 from .normalise import Source, normalise
+from .sharded import on_mesh
 
 
 def group_norm(
@@ -107,14 +108,14 @@ class _Groups:
 
 
 class _Options(NamedTuple):
-    cell_axes: Ints
+    axes: Ints  # the spatial ones
     groups: _Groups
     peers: Peers | None
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run(options: _Options, arguments: batch.Arguments) -> Array:
-    return auto_sharded(functools.partial(_compute, options), PartitionSpec(*spec_of(arguments.x)), arguments)
+    return on_mesh(_compute, options, arguments, PartitionSpec(*spec_of(arguments.x)))
 
 
 def _compute(options: _Options, arguments: batch.Arguments) -> Array:

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from .._core import checks
 from .._core.checks import Ints, IntsLike
+from .._core.halo import SplitLike, parse_cuts
 from .._core.window import PaddingLike, Window
 from .images import parse_images, run
 from .maxima import largest
@@ -27,6 +28,7 @@ def max_pool(
     dilation: IntsLike = 1,
     ceil_mode: bool = False,
     layout: str = "channels_first",
+    split_over: SplitLike = None,
 ) -> Array:
     """The largest value of each window, over 1, 2 or 3 spatial axes.
 
@@ -40,6 +42,7 @@ def max_pool(
         dilation: The distance between a window's cells.
         ceil_mode: Whether to keep a last window that hangs over the end, if it starts inside `x`.
         layout: "channels_first", "channels_last", or spelled out. One example needs that, such as "CHW".
+        split_over: As for `conv`.
 
     Returns:
         `x`'s layout and dtype, of size `(size + low + high - dilation*(window-1) - 1) / stride + 1`, rounded
@@ -50,9 +53,10 @@ def max_pool(
         [[[3.0, 2.0, 5.0]]]
     """
     x = checks.as_real_array("x", x)
-    order, size = parse_images(x, layout, "window", window)
+    order, _ = parse_images(x, layout, "window", window)
+    cuts, size = parse_cuts(split_over, x, order)
     moves = _parse_window(window, stride, dilation, padding, len(size))
-    return run(largest, sliding(moves, size, checks.as_flag("ceil_mode", ceil_mode)), order, x)
+    return run(largest, sliding(moves, size, checks.as_flag("ceil_mode", ceil_mode)), order, x, cuts)
 
 
 def avg_pool(
@@ -64,13 +68,14 @@ def avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     layout: str = "channels_first",
+    split_over: SplitLike = None,
 ) -> Array:
     """The mean of each window, over 1, 2 or 3 spatial axes.
 
     Args:
         x: `(N, C, *size)`, or `(N, *size, C)` with channels last.
         count_include_pad: Whether the padding counts as zeros, or not at all.
-        window, stride, padding, ceil_mode, layout: As for `max_pool`.
+        window, stride, padding, ceil_mode, layout, split_over: As for `max_pool`.
 
     Returns:
         `x`'s layout and dtype, of `max_pool`'s size.
@@ -80,13 +85,16 @@ def avg_pool(
         [[[2.0, 6.0]]]
     """
     x = checks.as_float_array("x", x)
-    order, size = parse_images(x, layout, "window", window)
+    order, _ = parse_images(x, layout, "window", window)
+    cuts, size = parse_cuts(split_over, x, order)
     moves = _parse_window(window, stride, 1, padding, len(size))
     flags = checks.as_flag("ceil_mode", ceil_mode), checks.as_flag("count_include_pad", count_include_pad)
-    return run(sum_runs, sliding(moves, size, *flags), order, x)
+    return run(sum_runs, sliding(moves, size, *flags), order, x, cuts)
 
 
-def adaptive_max_pool(x: ArrayLike, output_size: OutputSize, *, layout: str = "channels_first") -> Array:
+def adaptive_max_pool(
+    x: ArrayLike, output_size: OutputSize, *, layout: str = "channels_first", split_over: SplitLike = None
+) -> Array:
     """`max_pool` with the windows of `adaptive_avg_pool`.
 
     Example:
@@ -94,11 +102,14 @@ def adaptive_max_pool(x: ArrayLike, output_size: OutputSize, *, layout: str = "c
         [[[9.0, 9.0]]]
     """
     x = checks.as_real_array("x", x)
-    order, size = parse_images(x, layout, "output_size", output_size)
-    return run(largest, _parse_adaptive(output_size, size), order, x)
+    order, _ = parse_images(x, layout, "output_size", output_size)
+    cuts, size = parse_cuts(split_over, x, order)
+    return run(largest, _parse_adaptive(output_size, size), order, x, cuts)
 
 
-def adaptive_avg_pool(x: ArrayLike, output_size: OutputSize, *, layout: str = "channels_first") -> Array:
+def adaptive_avg_pool(
+    x: ArrayLike, output_size: OutputSize, *, layout: str = "channels_first", split_over: SplitLike = None
+) -> Array:
     """The means of windows that cover `x` and give a chosen size.
 
     Window `p` runs from cell `floor(p * size / output_size)` up to `ceil((p+1) * size / output_size)`.
@@ -106,7 +117,7 @@ def adaptive_avg_pool(x: ArrayLike, output_size: OutputSize, *, layout: str = "c
     Args:
         x: `(N, C, *size)`, or `(N, *size, C)` with channels last.
         output_size: An int, or one per spatial axis. A `None` keeps that axis.
-        layout: As for `max_pool`.
+        layout, split_over: As for `max_pool`.
 
     Returns:
         `x`'s layout and dtype, of size `output_size`.
@@ -116,8 +127,9 @@ def adaptive_avg_pool(x: ArrayLike, output_size: OutputSize, *, layout: str = "c
         (8, 3, 4, 7)
     """
     x = checks.as_float_array("x", x)
-    order, size = parse_images(x, layout, "output_size", output_size)
-    return run(sum_runs, _parse_adaptive(output_size, size), order, x)
+    order, _ = parse_images(x, layout, "output_size", output_size)
+    cuts, size = parse_cuts(split_over, x, order)
+    return run(sum_runs, _parse_adaptive(output_size, size), order, x, cuts)
 
 
 def _parse_window(window: Any, stride: Any, dilation: Any, padding: Any, rank: int) -> Window:

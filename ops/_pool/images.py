@@ -1,7 +1,6 @@
 """The way in and out for an operator that maps each channel of each image on its own."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,10 +9,12 @@ from jax.sharding import PartitionSpec
 
 from .._core import checks
 from .._core.checks import Ints
+from .._core.halo import Cut, on_parts
 from .._core.layout import Layout
 from .._core.sharding import auto_sharded, spec_of
 from .._core.window import require_cells
 from .runs import Map
+from .split import Operator, is_global, pool_part, pool_whole
 
 
 def parse_images(x: Array, layout: Any, name: str, option: Any) -> tuple[Layout, Ints]:
@@ -34,8 +35,16 @@ def parse_images(x: Array, layout: Any, name: str, option: Any) -> tuple[Layout,
     return order, size
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def run(operator: Callable[[Map, Array], Array], map: Map, layout: Layout, x: Array) -> Array:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 4))
+def run(operator: Operator, map: Map, layout: Layout, x: Array, cuts: tuple[Cut, ...] = ()) -> Array:
+    joins = is_global(map, cuts)
+
+    def compute(x: Array) -> Array:
+        pool = pool_whole if joins else pool_part
+        return layout.from_canonical(pool(operator, map, cuts, layout.to_canonical(x)))
+
+    if cuts:
+        return on_parts(compute, cuts, layout, x, joins=joins)
     whole = layout.spatial_size(tuple(range(x.ndim)))
     spec = PartitionSpec(*(None if axis in whole else names for axis, names in enumerate(spec_of(x))))
-    return auto_sharded(lambda x: layout.from_canonical(operator(map, layout.to_canonical(x))), spec, x)
+    return auto_sharded(compute, spec, x)

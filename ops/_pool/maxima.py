@@ -25,14 +25,14 @@ SEARCHED_WINDOWS = 4
 _NO_CELL = np.int32(np.iinfo(np.int32).max)
 
 
-def _lowest(dtype: np.dtype) -> np.ndarray:
+def lowest(dtype: np.dtype) -> np.ndarray:
     if jnp.issubdtype(dtype, jnp.floating):
         return np.array(-np.inf, dtype)
     return np.array(False if dtype == np.bool_ else jnp.iinfo(dtype).min, dtype)
 
 
 def _largest_in(step: taps.Pass, x: Array) -> Array:
-    return step.fold(lambda _, cells: cells, lax.max, _lowest(x.dtype), x)
+    return step.fold(lambda _, cells: cells, lax.max, lowest(x.dtype), x)
 
 
 def _largest_by_taps(map: Map, x: Array, on_cpu: bool) -> Array:
@@ -46,7 +46,7 @@ def _largest_by_windows(map: Map, x: Array) -> Array:
         return _largest_by_taps(map, x, on_cpu=False)
     dilation = on_all_axes([axis.dilation for axis in axes], x.ndim, 1)
     return lax.reduce_window(
-        x, _lowest(x.dtype), lax.max, **lax_windows(axes, x.ndim), window_dilation=dilation
+        x, lowest(x.dtype), lax.max, **lax_windows(axes, x.ndim), window_dilation=dilation
     )
 
 
@@ -73,7 +73,7 @@ def _choose(step: taps.Pass, inner: int, x: Array, *earlier: Array) -> Array:
     def candidate(tap: taps.Tap, value: Array, within: Any = 0) -> tuple[Array, Array]:
         return value, jnp.broadcast_to(tap.cell * inner + within, value.shape)
 
-    return step.fold(candidate, _better, (_lowest(x.dtype), _NO_CELL), x, *earlier)[1]
+    return step.fold(candidate, _better, (lowest(x.dtype), _NO_CELL), x, *earlier)[1]
 
 
 def _route(map: Map, values: Array, x: Array, on_cpu: bool = False) -> Array:

@@ -15,7 +15,7 @@ torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
 
-def in_numpy(operator, map, layout, x):
+def in_numpy(operator, map, layout, x, cuts=()):
     """What a method makes of the runs, on a channels-first array. It also checks their transposes."""
     for axis, recipe in enumerate(map.axes, 2):
         matrix, transposed = dense(recipe.runs()), dense(recipe.runs().transposed())
