@@ -1,4 +1,4 @@
-"""Runs a function with its lax convolutions replaced, and all else as it would have been.
+"""Runs a function with its lax convolutions and pools replaced, and all else as it would have been.
 
 The function is traced on its real arguments, so what it changes in them is changed. It leaves tracers
 behind, in its result and wherever it stored an array. Those are the outputs of the jaxpr, and their
@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 
 
 def accelerate(fn: Callable[Params, Result]) -> Callable[Params, Result]:
-    """Returns `fn` with its `lax` convolutions run as `conv_general_dilated` runs them.
+    """Returns `fn` with its `lax` convolutions run as `conv_general_dilated` runs them, and its pools too.
 
     Each call traces `fn`, so put `jax.jit` around the result. Arguments are passed as they are, and what
     `fn` changes in them, or in a model, stays changed. If `fn` cannot be traced, it runs unchanged with a

@@ -1,4 +1,4 @@
-"""Rewrites a jaxpr so that its lax convolutions run on the tuned kernels."""
+"""Rewrites a jaxpr so that its lax convolutions and pools run on the tuned kernels."""
 
 import weakref
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
-from . import bridge
+from . import bridge, pooling
 
 # The primitives whose bodies are ordinary JAX. Of the custom rules, only the function is rewritten.
 _ENTERED = {
@@ -38,9 +38,10 @@ def rewrite(value: Any) -> Any:
 
 
 def _rewrite_equation(equation: Any) -> Any:
-    if plan := bridge.plan_for(equation):
+    if plan := bridge.plan_for(equation) or pooling.plan_for(equation):
+        run: Any = pooling.run if isinstance(plan, pooling.Plan) else bridge.run
         with equation.ctx.manager:
-            traced = jax.make_jaxpr(lambda *operands: bridge.run(plan, *operands))
+            traced = jax.make_jaxpr(lambda *operands: run(plan, *operands))
             with jax.disable_jit(False):  # so that the replacement is a single equation
                 (call,) = traced(*(operand.aval for operand in equation.invars)).eqns
         return equation.replace(primitive=call.primitive, params=call.params)

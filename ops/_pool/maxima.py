@@ -133,7 +133,7 @@ _largest = per_platform(
     gpu=_largest_by_windows,
     tpu=_largest_by_windows,
 )
-_routed = linear_map(
+routed = linear_map(
     "handgrad_route",
     cpu=_route_on_cpu,
     sharded_cpu=functools.partial(_route, on_cpu=True),
@@ -148,7 +148,7 @@ _routed = linear_map(
 #
 # which is linear in dy and constant in x. Its transpose reads the winners again.
 def _gradients(map: Map, inputs: Sequence[Array], _: Array, dy: Array) -> list[Array]:
-    return [_routed(map.transpose(), dy, lax.stop_gradient(inputs[0]))]
+    return [routed(map.transpose(), dy, lax.stop_gradient(inputs[0]))]
 
 
 largest = hand_derived(lambda map, x: _largest(map, x)[0], _gradients)

@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import numpy as np
 import pytest
 
@@ -107,3 +108,10 @@ def test_values_and_gradients_with_ties_and_nan(x64, shape, ours, theirs):
     np.testing.assert_array_equal(np.isfinite(y), expected.isfinite())
     np.testing.assert_allclose(y[np.isfinite(y)], expected[expected.isfinite()].detach(), 0, 1e-12)
     assert_close(dx, torch.autograd.grad(expected, leaf, torch.tensor(dy))[0].numpy())
+
+
+@pytest.mark.parametrize("method", ["nearest", "linear", "cubic"])
+def test_the_call_that_equals_jax_image_resize(uncompiled, method):
+    (x,) = normal(0, (1, 1, 5, 11))
+    options = {"method": "nearest_exact"} if method == "nearest" else {"method": method, "antialias": True}
+    assert_close(ops.resize(x, (9, 3), **options), jax.image.resize(x, (1, 1, 9, 3), method), 1e-6)

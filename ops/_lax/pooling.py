@@ -1,0 +1,80 @@
+"""Recognises lax's pooling, and its gradient, where handgrad's is quicker."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import primitives
+
+from .._core.sharding import vary_together
+from .._pool.maxima import largest, routed
+from .._pool.runs import Map
+from .._pool.sums import sum_runs
+from .._pool.taps import JOINT_CHANNELS
+from .._pool.windows import Sliding
+
+_MAX, _SUM = primitives.reduce_window_max_p, primitives.reduce_window_sum_p
+_MAX_GRADIENT = primitives.select_and_scatter_add_p
+
+
+@dataclasses.dataclass(frozen=True)
+class _Summed(Sliding):
+    def divisors(self) -> np.ndarray:
+        return np.ones(self.outputs, int)
+
+
+class Plan(NamedTuple):
+    primitive: Any
+    map: Map
+    channel_axis: int
+
+
+def plan_for(equation: Any) -> Plan | None:
+    """The plan for a jaxpr equation, or None if it should stay lax's."""
+    primitive, params = equation.primitive, equation.params
+    if primitive not in (_MAX, _SUM, _MAX_GRADIENT) or params.get("select_prim", lax.ge_p) is not lax.ge_p:
+        return None
+    x, y = (
+        equation.invars[-1].aval,
+        (equation.invars if primitive is _MAX_GRADIENT else equation.outvars)[0].aval,
+    )
+    padding = [(int(low), int(high)) for low, high in params["padding"]] if _is_plain(x, y, params) else []
+    moves = zip(x.shape, y.shape, params["window_dimensions"], params["window_strides"], padding)
+    kind = _Summed if primitive is _SUM else Sliding
+    axes = [kind(n, m, int(kernel), int(stride), 1, pair) for n, m, kernel, stride, pair in moves]
+    moving = [index for index, axis in enumerate(axes) if axis != kind(axis.inputs, axis.inputs, 1, 1)]
+    if not moving:
+        return None
+    # Moving the channels last pays for a maximum, but not for a sum.
+    channel_axis = x.ndim - 1 if moving[-1] < x.ndim - 1 else -1 if primitive is _SUM else moving[0] - 1
+    spatial = tuple(axis for index, axis in enumerate(axes) if index >= moving[0] and index != channel_axis)
+    if channel_axis < 0 or x.shape[channel_axis] < JOINT_CHANNELS or len(spatial) > 3:
+        return None
+    if any(min(axis.padding) < 0 or axis.runs().count.min() < 1 for axis in spatial):
+        return None
+    return Plan(primitive, Map(spatial), channel_axis)
+
+
+def _is_plain(x: Any, y: Any, params: dict[str, Any]) -> bool:
+    sizes = (*x.shape, *y.shape, *params["window_dimensions"], *params["window_strides"])
+    return (
+        jnp.issubdtype(x.dtype, jnp.floating)
+        and x.dtype.itemsize > 1
+        and all(isinstance(n, int | np.integer) and n > 0 for n in sizes)
+        and not x.sharding.mesh.explicit_axes
+        and {*params.get("base_dilation", ()), *params.get("window_dilation", ())} <= {1}
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def run(plan: Plan, *operands: Array) -> Array:
+    *dy, x = vary_together(*(jnp.moveaxis(operand, plan.channel_axis, -1) for operand in operands))
+    if plan.primitive is _MAX_GRADIENT:
+        result = routed(plan.map.transpose(), *dy, lax.stop_gradient(x))
+    else:
+        result = (largest if plan.primitive is _MAX else sum_runs)(plan.map, x)
+    return jnp.moveaxis(result, -1, plan.channel_axis)
