@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.interpreters import ad
 
 from .platform import PerPlatform
 
@@ -55,6 +56,31 @@ def unfused(function: Callable[..., Array], *operands: Any) -> Array:
     return lax.cond(always, function, lambda *_: jnp.zeros(result.shape, result.dtype), *operands)
 
 
+def widened_for(user: Array, array: Array) -> Array:
+    """`array` in the dtype of `user`, converted for that use alone.
+
+    All versions, TPU. Inside a branch, XLA stores a converted array that has several uses.
+    """
+    return array if array.dtype == user.dtype else lax.optimization_barrier((array, user))[0].astype(user.dtype)
+
+
+def per_element_of(array: Array, value: Array) -> Array:
+    """`value` in the shape of `array`, and NaN where that is.
+
+    All versions, CPU. If a known scalar multiplies a large array twice, XLA stores it at that size.
+    """
+    return jnp.where(jnp.isnan(array), array, value)
+
+
+def summed_apart(dy: Array) -> Array:
+    """A cotangent whose plain sum is to have a kernel of its own.
+
+    JAX 0.12, GPU. XLA stores a 16-bit cotangent that an activation has masked. It takes `Σ dy x` while it
+    does so, and saves a pass over x, but only if that sum has not been paired with `Σ dy`.
+    """
+    return _barrier_on_gpu(None, dy)[0] if dy.dtype.itemsize < 4 else dy
+
+
 def unshared(value: Array, use: str) -> Array:
     """`value`, as a constant that XLA takes for another one in each of `_USES`.
 
@@ -73,3 +99,11 @@ _opaque_division = PerPlatform(
     gpu=lambda _, value: [value],
     tpu=lambda _, value: [value],
 )
+_barrier_on_gpu = PerPlatform(
+    "handgrad_barrier_on_gpu",
+    lambda _, value: [value],
+    cpu=lambda _, value: [value],
+    gpu=lambda _, value: [lax.optimization_barrier(value)],
+    tpu=lambda _, value: [value],
+)
+ad.deflinear2(_barrier_on_gpu.primitive, lambda cts, _, options: _barrier_on_gpu(options, *map(ad.instantiate_zeros, cts)))

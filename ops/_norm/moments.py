@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import numpy as np
 from jax import Array, lax
 
+from .._core import xla
 from .._core.checks import Ints
 from .._core.masks import count_real, keep_real
 from .._core.peers import Peers
@@ -22,6 +24,8 @@ from .._core.sharding import vary_together
 SAMPLE_SHARE = 8
 # About one of its own cells, a chunk's variance loses at most this factor of its precision.
 CHUNK_CELLS = 64
+# Similar bfloat16 numbers have squares of 16 bits, so this many add up in float32 without rounding.
+BFLOAT16_CHUNK_CELLS = 256
 # About zero, a variance loses the factor mean² / var.
 MAX_PLAIN_LOSS = 32
 # Up to this many devices share their moments as one table. Its size grows with their number.
@@ -102,22 +106,22 @@ def _from_rough_mean(
 
 def _in_two_passes(axes: Ints, x: Array, count: Array, mask: Array | None = None) -> list[Array]:
     """The CPU's method. XLA makes a pass for each sum there anyway."""
-    x, share = x.astype(count.dtype), 1 / jnp.maximum(count, 1)
+    dtype, share = count.dtype, 1 / jnp.maximum(count, 1)
 
     def mean(values: Array) -> Array:
         return keep_real(mask, values * share).sum(axes, keepdims=True)
 
     if mask is None and len(axes) > 1 and 0 not in x.shape:
         sample = lax.slice_in_dim(x, 0, -(-x.shape[axes[1]] // SAMPLE_SHARE), axis=axes[1])
-        rough = (sample * (1 / count_real(None, sample.shape, axes, x.dtype))).sum(axes, keepdims=True)
+        rough = (sample.astype(dtype) * (1 / count_real(None, sample.shape, axes, dtype))).sum(axes, keepdims=True)
     else:
-        rough = mean(x)
-    share = jnp.where(jnp.isnan(rough), rough, share)  # XLA would copy a known scalar out to x's size
-    return _from_rough_mean(rough, mean, lambda pivot: x - pivot)
+        rough = mean(x.astype(dtype))
+    share = xla.per_element_of(rough, share)
+    return _from_rough_mean(rough, mean, lambda pivot: xla.widened_for(pivot, x) - pivot)
 
 
 def _in_chunks(axes: Ints, x: Array, count: Array, mask: Array | None = None) -> list[Array]:
-    """The GPU's method: one pass, with no branch, that sums each chunk of cells about the chunk's first.
+    """The GPU's method: one pass, with no branch, that sums short chunks of cells exactly enough.
 
     A GPU splits a long sum into two kernels anyway. Here the second one merges the chunks.
     """
@@ -125,28 +129,36 @@ def _in_chunks(axes: Ints, x: Array, count: Array, mask: Array | None = None) ->
     if 0 in x.shape:
         return [jnp.zeros(shape, count.dtype)] * 3
     mask = jnp.ones((1,) * x.ndim, bool) if mask is None else mask
-    # A chunk is all real or all masked, and keeps clear of the batch axis, which may be sharded.
-    lengths, room = [1] * x.ndim, CHUNK_CELLS
-    for axis in reversed(axes[1:]):
-        if mask.shape[axis] == 1 and isinstance(size := x.shape[axis], int):
-            lengths[axis] = max(n for n in range(1, room + 1) if size % n == 0)
-            room = room // size
-            if room < 2:
-                break
-    within, cells = tuple(range(1, 2 * x.ndim, 2)), math.prod(lengths)
+    is_short = x.dtype == jnp.bfloat16
+    lengths = _chunk_lengths(x.shape, mask.shape, axes, BFLOAT16_CHUNK_CELLS if is_short else CHUNK_CELLS)
     x = x.reshape([n for size, length in zip(x.shape, lengths) for n in (size // length, length)])
-    pivot = x[(slice(None), slice(1)) * len(lengths)].astype(count.dtype)
-    deviation = x.astype(count.dtype) - pivot
-    offset = (deviation * (1 / cells)).sum(within)
-    var = jnp.maximum((deviation * (1 / cells) * deviation).sum(within) - offset**2, 0)
-    # The first cell may be an outlier, so the chunk's mean takes over as its pivot.
-    first = pivot.reshape(var.shape)
-    mean = first + offset
+    wide, within, cells = x.astype(count.dtype), tuple(range(1, x.ndim, 2)), math.prod(lengths)
+    origin: Any = 0
+    if not is_short:
+        first = x[(slice(None), slice(1)) * len(lengths)].astype(count.dtype)
+        wide, origin = wide - first, first.squeeze(within)
+    total, squares = wide.sum(within), (wide * wide).sum(within)
+
+    # Moves both sums to near the chunk's mean, by a step so short that its products do not round.
+    step = lax.reduce_precision(total / cells, jnp.finfo(total.dtype).nexp, jnp.finfo(jnp.bfloat16).nmant)
+    rest = total - cells * step
+    var = jnp.maximum(((squares - step * total) - step * rest) / cells - (rest / cells) ** 2, 0)
+    pivot = origin + step
     counts = jnp.broadcast_to(mask * jnp.asarray(cells, var.dtype), var.shape)
-    chunks = Moments(counts, mean, (first - mean) + offset, var)
+    chunks = Moments(counts, pivot, ((origin - pivot) + step) + rest / cells, var)
     nothing = Moments(*[jnp.zeros((), var.dtype)] * 4)
     merged = lax.reduce(chunks, nothing, _merge, [axis % var.ndim for axis in axes])
     return [part.reshape(shape) for part in merged[1:]]
+
+
+def _chunk_lengths(shape: Sequence[Any], mask_shape: Sequence[Any], axes: Ints, room: int) -> list[int]:
+    """A chunk is all real or all masked, and keeps clear of the batch axis, which may be sharded."""
+    lengths = [1] * len(shape)
+    for axis in reversed(axes[1:]):
+        if room and mask_shape[axis] == 1 and isinstance(size := shape[axis], int):
+            lengths[axis] = max(n for n in range(1, room + 1) if size % n == 0)
+            room //= size
+    return lengths
 
 
 def _about_zero(axes: Ints, x: Array, count: Array, *mask: Array) -> list[Array]:
