@@ -17,7 +17,7 @@ from .._core.layout import Layout, kernel_axes, spatial_letters, weight_rank
 from .._core.sharding import auto_sharded, on_each_device, spec_of, splits_only_the_batch
 from .._core.window import PaddingLike
 from .geometry import Map, Problem
-from .options import ConvWindow, parse_dtype, parse_precision
+from .options import ConvWindow, parse_dtype
 from .primitive import convolve
 from .split import part_of
 
@@ -73,11 +73,7 @@ def conv(
     order = _parse_layout(layout, x, window, f"weight of shape {weight.shape}")
     biases = _check_channels(x, weight, bias, order, axes, window.groups, transposed=False)
     cuts, size = parse_cuts(split_over, x, order)
-    problem = Problem(
-        Map.FORWARD,
-        window.geometry(size, window.output_size(size, "weight's kernel")),
-        parse_precision(precision),
-    )
+    problem = window.problem(Map.FORWARD, size, window.output_size(size, "weight's kernel"), precision)
     call = _Call(problem, window, size, order, axes, parse_dtype(dtype, x, weight, *biases), cuts)
     return _run(call, x, weight, *biases)
 
@@ -130,7 +126,7 @@ def conv_transpose(
     biases = _check_channels(x, weight, bias, order, axes, window.groups, transposed=True)
     cuts, given = parse_cuts(split_over, x, order)
     size = window.transposed_size(given, output_padding, output_size)
-    problem = Problem(Map.INPUT_GRAD, window.geometry(size, given), parse_precision(precision))
+    problem = window.problem(Map.INPUT_GRAD, size, given, precision)
     call = _Call(problem, window, size, order, axes, parse_dtype(dtype, x, weight, *biases), cuts)
     return _run(call, x, weight, *biases)
 
@@ -174,9 +170,8 @@ def conv_weight_grad(
     window = ConvWindow.from_options(kernel, stride, dilation, padding, padding_mode, groups)
     order = _parse_layout(layout, x, window, f"kernel_size {kernel}")
     size = order.spatial_size(x.shape)
-    geometry = window.geometry(size, window.output_size(size, "weight's kernel"))
-    _check_cotangent(x, dy, order, geometry.output_size, window.groups)
-    problem = Problem(Map.WEIGHT_GRAD, geometry, parse_precision(precision))
+    problem = window.problem(Map.WEIGHT_GRAD, size, window.output_size(size, "weight's kernel"), precision)
+    _check_cotangent(x, dy, order, problem.geometry.output_size, window.groups)
     return _run(_Call(problem, window, size, order, axes, parse_dtype(dtype, x, dy)), x, dy)
 
 

@@ -11,11 +11,15 @@ from jax import Array, lax
 from .._core import checks
 from .._core.checks import Ints
 from .._core.window import Window, require_cells
-from .geometry import Geometry
+from .geometry import Geometry, Map, Problem
 
 Precisions = tuple[lax.Precision, lax.Precision]
 
 _PAD_MODES = {"zeros": None, "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_ALGORITHMS = dict.fromkeys(["F16_F16_F16", "F16_F16_F32", "BF16_BF16_F32_X3", "TF32_TF32_F32"], "high")
+_ALGORITHMS |= dict.fromkeys(
+    ["BF16_BF16_F32_X6", "BF16_BF16_F32_X9", "TF32_TF32_F32_X3", "F32_F32_F32", "F64_F64_F64"], "highest"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,20 +74,23 @@ class ConvWindow(Window):
             )
         return result
 
-    def geometry(self, input_size: Ints, output_size: Ints) -> Geometry:
+    def problem(self, which: Map, input_size: Ints, output_size: Ints, precision: Any) -> Problem:
         """Zeros are never stored; any other padding is added to the input first."""
-        low = tuple(low for low, _ in self.pairs(input_size))
-        if self.pad_mode:
-            input_size, low = self.padded(input_size), (0,) * len(low)
-        return Geometry(
+        geometry = Geometry(
             input_size=input_size,
             output_size=output_size,
             kernel_size=self.kernel_size,
             stride=self.stride,
             dilation=self.dilation,
-            low=low,
+            low=tuple(low for low, _ in self.pairs(input_size)),
             groups=self.groups,
         )
+        causal = geometry.may_be_causal
+        if self.pad_mode:
+            geometry = dataclasses.replace(
+                geometry, input_size=self.padded(input_size), low=(0,) * geometry.rank
+            )
+        return Problem(which, geometry, parse_precision(precision), causal)
 
     def _transposed_range(self, size: Ints) -> tuple[Ints, Ints]:
         if self.padding == "causal":
@@ -125,16 +132,20 @@ def parse_dtype(dtype: Any, *arrays: Array) -> np.dtype:
 
 
 def parse_precision(precision: Any) -> Precisions:
+    """Convolutions have no dot algorithms, so one stands for the least precision that is as exact."""
     if precision is None:
-        try:
-            return parse_precision(jax.config.values["jax_default_matmul_precision"] or "default")
-        except ValueError:  # the setting names a dot algorithm, which convolutions do not have
-            return parse_precision("default")
+        precision = jax.config.values["jax_default_matmul_precision"] or "default"
+    name = precision.name if isinstance(precision, lax.DotAlgorithmPreset) else precision
+    if isinstance(name, str) and name.upper() in lax.DotAlgorithmPreset.__members__:
+        precision = _ALGORITHMS.get(name.upper(), "default")
+    elif isinstance(precision, lax.DotAlgorithm):
+        precision = "highest"
     items = precision if isinstance(precision, (tuple, list)) else (precision, precision)
     try:
         first, second = (lax.Precision(item.lower() if isinstance(item, str) else item) for item in items)
     except (TypeError, ValueError):
         raise ValueError(
-            f"precision must be None, 'default', 'high', 'highest' or a lax.Precision, got {precision!r}"
+            "precision must be None, 'default', 'high', 'highest', a lax.Precision or a "
+            f"lax.DotAlgorithmPreset or its name, got {precision!r}"
         ) from None
     return first, second

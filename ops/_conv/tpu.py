@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._core.checks import wide_dtype
 from . import diagonal, stock
 from .geometry import Map, Problem
 
@@ -19,8 +20,7 @@ def solve(problem: Problem, lhs: Array, rhs: Array) -> Array:
     wider = problem.with_groups(groups // merged)
     if problem.map is Map.WEIGHT_GRAD:
         return diagonal.collect(stock.solve(wider, lhs, rhs), groups, merged)
-    return lax.cond(
-        jnp.isfinite(lhs).all(),
-        lambda: stock.solve(wider, lhs, diagonal.spread(rhs, groups, merged)),
-        lambda: stock.solve(problem, lhs, rhs),
-    )
+    # The result is checked while it is made.
+    result = stock.solve(wider, lhs, diagonal.spread(rhs, groups, merged))
+    is_finite = jnp.isfinite(result.sum(range(result.ndim - 1), wide_dtype(result))).all()
+    return lax.cond(is_finite, lambda: result, lambda: stock.solve(problem, lhs, rhs))

@@ -14,6 +14,7 @@ IntsLike = int | Sequence[int]
 
 
 def as_array(name: str, value: Any) -> Array:
+    refuse_taylor_mode(value)
     try:
         if value is not None:
             return jnp.asarray(value)
@@ -107,6 +108,14 @@ def is_sequence(value: Any) -> bool:
 
 def is_traced(value: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def refuse_taylor_mode(*values: Any) -> None:
+    if any(type(value).__module__ == "jax.experimental.jet" for value in values):
+        raise TypeError(
+            "jax.experimental.jet cannot pass through a hand-derived gradient: nest jax.jvp for higher "
+            "forward derivatives"
+        )
 
 
 def require_static(name: str, value: Any) -> None:

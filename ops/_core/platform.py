@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
@@ -56,8 +57,13 @@ class PerPlatform:
         return self._methods["sharded_cpu" if platform == "cpu" and not local else platform]
 
     def _evaluate(self, *arrays: Array, options: Hashable) -> Sequence[Array]:
-        with jax.disable_jit(False):  # there is no eager form but the lowering
-            return self._compiled(options, *arrays)
+        """There is no eager form but the lowering, and `jit`'s search for a NaN would come back here."""
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+            results = self._compiled(options, *arrays)
+        for kind, test in (("nan", jnp.isnan), ("inf", jnp.isinf)):
+            if getattr(jax.config, f"jax_debug_{kind}s") and any(test(result).any() for result in results):
+                raise FloatingPointError(f"invalid value ({kind}) encountered in {self.primitive.name}")
+        return results
 
     def _batch(self, arrays: Sequence[Array], axes: Sequence[int | None], *, options: Hashable) -> Any:
         results = self(options, *jax.vmap(lambda *mapped: mapped, tuple(axes))(*arrays))

@@ -61,7 +61,22 @@ def widened_for(user: Array, array: Array) -> Array:
 
     All versions, TPU. Inside a branch, XLA stores a converted array that has several uses.
     """
-    return array if array.dtype == user.dtype else lax.optimization_barrier((array, user))[0].astype(user.dtype)
+    return (
+        array if array.dtype == user.dtype else lax.optimization_barrier((array, user))[0].astype(user.dtype)
+    )
+
+
+def widened_as_stored(array: Array, dtype: Any) -> Array:
+    """`array` in a wider dtype, with the values that it would have had in memory.
+
+    All versions. Inside a fusion, XLA may skip the rounding to a narrow type.
+    """
+    narrow = jnp.finfo(array.dtype)
+    return (
+        array
+        if array.dtype == dtype
+        else lax.reduce_precision(array.astype(dtype), narrow.nexp, narrow.nmant)
+    )
 
 
 def per_element_of(array: Array, value: Array) -> Array:
@@ -106,4 +121,7 @@ _barrier_on_gpu = PerPlatform(
     gpu=lambda _, value: [lax.optimization_barrier(value)],
     tpu=lambda _, value: [value],
 )
-ad.deflinear2(_barrier_on_gpu.primitive, lambda cts, _, options: _barrier_on_gpu(options, *map(ad.instantiate_zeros, cts)))
+ad.deflinear2(
+    _barrier_on_gpu.primitive,
+    lambda cts, _, options: _barrier_on_gpu(options, *map(ad.instantiate_zeros, cts)),
+)

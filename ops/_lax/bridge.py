@@ -15,6 +15,7 @@ from .._conv.geometry import Geometry, Map, Problem
 from .._conv.options import parse_precision
 from .._conv.primitive import convolve
 from .._conv.stock import mirror_kernel
+from .._core import checks
 from .._core.checks import Ints
 from .._core.window import span
 
@@ -57,6 +58,7 @@ def conv_general_dilated(
             **({} if out_sharding is None else {"out_sharding": out_sharding}),
         )
 
+    checks.refuse_taylor_mode(lhs, rhs)
     # Tracing lets lax check the call and spell out its defaults.
     equations = jax.make_jaxpr(stock)(lhs, rhs).eqns
     plan = plan_for(equations[-1]) if out_sharding is None else None
@@ -88,7 +90,6 @@ def plan_for(equation: Any) -> Plan | None:
         or not all(jnp.issubdtype(aval.dtype, jnp.inexact) and aval.dtype.itemsize > 1 for aval in avals)
         or not all(isinstance(n, int) and n > 0 for aval in avals for n in aval.shape)
         or any(aval.sharding.mesh.explicit_axes for aval in avals)
-        or not isinstance(params["precision"], tuple | None)
         or jnp.promote_types(lhs.dtype, rhs.dtype) != lhs.dtype
         or jnp.promote_types(lhs.dtype, out.dtype) != out.dtype
     ):
@@ -146,7 +147,7 @@ def _match(params: dict[str, Any], sizes: Sequence[Ints], dtype: np.dtype) -> Pl
         else:
             return None
     swapped = which is Map.WEIGHT_GRAD and lhs_dilation != ones
-    return Plan(Problem(which, found, precision), *axes, dtype, swapped)
+    return Plan(Problem(which, found, precision, found.may_be_causal), *axes, dtype, swapped)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -140,7 +140,8 @@ def _probs_loss(_: None, p: Array, t: Array, w: Array) -> Array:
 def _probs_gradients(_: None, inputs: Sequence[Array], loss: Array, dloss: Array) -> list[Array]:
     p, t, w = inputs
     log_p, log_q = _logs(p)
-    variance = jnp.maximum(p * (1 - p), VARIANCE_FLOOR) * jnp.where((p < 0) | (p > 1), jnp.nan, 1)
+    inside = ((p >= 0) & (p <= 1)).astype(p.dtype)
+    variance = jnp.maximum(p * (1 - p), VARIANCE_FLOOR) * (inside / inside)  # a NaN only where it is meant
     slopes = w * (p - t) / variance, w * (log_q - log_p), (t - 1) * log_q - t * log_p
     return [dloss * slope for slope in slopes]
 
@@ -149,8 +150,7 @@ def _logits_loss(_: None, z: Array, t: Array, w: Array, pos: Array) -> Array:
     # softplus(z) = max(z, 0) + log1p(exp(-|z|)), so both terms share one logarithm.
     negative, positive, size = w * (1 - t), w * pos * t, lax.abs(z)
     shared = (negative + positive) * jnp.log1p(jnp.exp(-size))
-    wrong_side = jnp.where(z > 0, negative, positive)
-    return jnp.where(wrong_side == 0, shared, shared + wrong_side * size)
+    return shared + _times(jnp.where(z > 0, negative, positive), size)
 
 
 # With A = softplus(-z) and B = softplus(z),  L = w (pos t A + (1-t) B).  As softplus' = sigmoid,

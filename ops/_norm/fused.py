@@ -21,7 +21,7 @@ from .._core.sharding import auto_sharded, spec_of
 from .._core.window import PaddingLike, Window
 from . import batch, product
 from .batch import BatchNormStats
-from .moments import local_moments, pooled_moments
+from .moments import pooled_moments, product_moments
 
 # The cheaper form makes a few more passes over the input, so the output must be this many times as wide.
 MIN_WIDENING = 2
@@ -128,10 +128,10 @@ def _compute(
     mask = None if norm.mask is None else call.layout.to_canonical(norm.mask)
     z = keep_real(mask, call.layout.to_canonical(norm.x))
     x = call.layout.to_canonical(x.astype(z.dtype))
-    x = lax.slice(x, (0,) * x.ndim, x.shape, (1, *call.stride, 1))
+    x = keep_real(mask, lax.slice(x, (0,) * x.ndim, x.shape, (1, *call.stride, 1)))
     w = weight.astype(z.dtype).transpose(call.kernel_axes).reshape(x.shape[-1], -1)
     scale, bias = norm.affine((1,) * (z.ndim - 1) + z.shape[-1:])
-    own = local_moments(z, mask, tuple(range(z.ndim - 1)), scale.dtype)
+    own = product_moments(x, w, z, mask, scale.dtype, call.product.precision)
     pooled = pooled_moments(own, call.norm.peers) if call.norm.peers else own
     y = product.normalise_product(call.product, x, w, z, scale, bias, own, pooled, mask, norm.eps)
     return call.layout.from_canonical(keep_real(mask, y)), batch.update(call.norm, norm, pooled)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-import numpy as np
 from jax import Array, lax
 
 from .._core import xla
@@ -43,9 +42,26 @@ class Moments(NamedTuple):
 
 def local_moments(x: Array, mask: Array | None, axes: Ints, dtype: np.dtype) -> Moments:
     """Constants of `dtype`, with `axes` reduced to size 1. Masked elements of `x` must be zero."""
-    count = count_real(mask, x.shape, axes, dtype)
-    arrays = vary_together(lax.stop_gradient(x), count, *([] if mask is None else [mask]))
-    pivot, offset, var = _per_platform(tuple(axis - x.ndim for axis in axes), *arrays)
+    return _measure(
+        _of_array, tuple(axis - x.ndim for axis in axes), [x], mask, count_real(mask, x.shape, axes, dtype)
+    )
+
+
+def product_moments(
+    x: Array, w: Array, z: Array, mask: Array | None, dtype: np.dtype, precision: Any
+) -> Moments:
+    """`local_moments` of the channels-last `z = x w`, for a `z` that a TPU need not store."""
+    count = count_real(mask, z.shape, range(z.ndim - 1), dtype)
+    return _measure(_of_product, (tuple(range(-z.ndim, -1)), precision), [z, x, w], mask, count)
+
+
+def _measure(
+    method: PerPlatform, options: Any, data: list[Array], mask: Array | None, count: Array
+) -> Moments:
+    first, *others = map(lax.stop_gradient, data)
+    pivot, offset, var = method(
+        options, *vary_together(first, count, *others, *([] if mask is None else [mask]))
+    )
     return Moments(jnp.broadcast_to(count, var.shape), pivot, offset, var)
 
 
@@ -113,7 +129,9 @@ def _in_two_passes(axes: Ints, x: Array, count: Array, mask: Array | None = None
 
     if mask is None and len(axes) > 1 and 0 not in x.shape:
         sample = lax.slice_in_dim(x, 0, -(-x.shape[axes[1]] // SAMPLE_SHARE), axis=axes[1])
-        rough = (sample.astype(dtype) * (1 / count_real(None, sample.shape, axes, dtype))).sum(axes, keepdims=True)
+        rough = (sample.astype(dtype) * (1 / count_real(None, sample.shape, axes, dtype))).sum(
+            axes, keepdims=True
+        )
     else:
         rough = mean(x.astype(dtype))
     share = xla.per_element_of(rough, share)
@@ -161,15 +179,27 @@ def _chunk_lengths(shape: Sequence[Any], mask_shape: Sequence[Any], axes: Ints, 
     return lengths
 
 
-def _about_zero(axes: Ints, x: Array, count: Array, *mask: Array) -> list[Array]:
+def _about_zero(axes: Ints, x: Array, count: Array, *mask: Array, again: Any = None) -> list[Array]:
     """The TPU's method: plain sums, which it takes while it makes x, and two passes if those lose digits."""
     wide, share = x.astype(count.dtype), 1 / jnp.maximum(count, 1)
     mean = wide.sum(axes, keepdims=True) * share
     var = (wide * wide).sum(axes, keepdims=True) * share - mean**2
-    is_exact = jnp.all(jnp.isfinite(var) & (mean**2 <= MAX_PLAIN_LOSS * var))
     return lax.cond(
-        is_exact, lambda: [mean, jnp.zeros_like(mean), var], lambda: _in_two_passes(axes, x, count, *mask)
+        jnp.all(jnp.isfinite(var) & (mean**2 <= MAX_PLAIN_LOSS * var)),
+        lambda: [mean, jnp.zeros_like(mean), var],
+        lambda: _in_two_passes(axes, again() if again else x, count, *mask),
     )
+
+
+def _of_own_product(options: Any, _: Array, count: Array, x: Array, w: Array, *mask: Array) -> list[Array]:
+    """On a TPU, multiplying a second time costs less than storing the product, or reading it."""
+    (axes, precision), mapped = options, tuple(range(w.ndim - 2))
+
+    def product() -> Array:
+        numbers = ((x.ndim - 1,), (w.ndim - 2,)), (mapped, mapped)
+        return lax.dot_general(x, xla.as_written(w), numbers, precision)
+
+    return _about_zero(axes, product(), count, *mask, again=product)
 
 
 def _result_types(axes: Ints, x: Any, count: Any, *_: Any) -> list[Any]:
@@ -178,6 +208,13 @@ def _result_types(axes: Ints, x: Any, count: Any, *_: Any) -> list[Any]:
 
 
 # The axes count from the end, so that `vmap` may add one in front.
-_per_platform = PerPlatform(
+_of_array = PerPlatform(
     "handgrad_moments", _result_types, cpu=_in_two_passes, gpu=_in_chunks, tpu=_about_zero
+)
+_of_product = PerPlatform(
+    "handgrad_product_moments",
+    lambda options, *types: _result_types(options[0], *types),
+    cpu=lambda options, z, count, x, w, *mask: _in_two_passes(options[0], z, count, *mask),
+    gpu=lambda options, z, count, x, w, *mask: _in_chunks(options[0], z, count, *mask),
+    tpu=_of_own_product,
 )

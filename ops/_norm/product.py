@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._core import xla
 from .._core.autodiff import hand_derived
 from .._core.masks import keep_real
 from .._core.peers import Peers
@@ -51,9 +52,9 @@ def normalise_product(
     mask: Array | None,
     eps: Array,
 ) -> Array:
-    """`normalise` of `z`, which must be `x w` with these moments. `mask` must not vary by channel."""
+    """`normalise` of `z`, which must be `x w` with these moments. Masked rows of `x` must be zero."""
     inputs = _Inputs(
-        x=keep_real(mask, x),
+        x=x,
         w=w,
         scale=scale,
         bias=bias,
@@ -72,7 +73,9 @@ def normalise_product(
 def _forward(_: Options, *arrays: Array) -> tuple[Array, Array, Array, Array]:
     """Returns the moments too: as outputs they depend on x and w, which higher derivatives need."""
     given = _Inputs(*arrays)
-    y = Centred(given.z, given.pivot, given.offset).affine(given.scale * given.r, given.bias)
+    y = Centred(xla.widened_as_stored(given.z, given.r.dtype), given.pivot, given.offset).affine(
+        given.scale * given.r, given.bias
+    )
     return y.astype(given.z.dtype), given.offset, given.own_offset, given.r
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -43,18 +44,33 @@ def leftovers(function, *arguments):
     return str(jax.make_jaxpr(function)(*arguments)).count("conv_general_dilated[")
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_random_calls_match_lax(seed):
-    lhs, rhs, options = random_call(seed)
+def is_covered(lhs, rhs, options):
+    """Whether handgrad takes the call. Tracing is all that this costs."""
+    ours = functools.partial(ops.conv_general_dilated, **options)
+    return jax.eval_shape(ours, lhs, rhs).size and not leftovers(ours, lhs, rhs)
+
+
+def nth_call(number, covered):
+    calls = map(random_call, itertools.count(1000 * number))
+    return next(call for call in calls if bool(is_covered(*call)) == covered)
+
+
+@pytest.mark.parametrize("number", range(8))
+def test_random_calls_match_lax(number, platform):
+    lhs, rhs, options = nth_call(number + {"cpu": 0, "gpu": 8, "tpu": 16}[platform], covered=True)
     stock, ours = (functools.partial(module.conv_general_dilated, **options) for module in (lax, ops))
-    (dy,) = normal(seed + 1, jax.eval_shape(stock, lhs, rhs).shape)
-    if not dy.size:  # lax cannot differentiate these
-        assert_close(ours(lhs, rhs), dy)
-        return
+    (dy,) = normal(number, jax.eval_shape(stock, lhs, rhs).shape)
     expected = value_and_grads(stock, (lhs, rhs), dy)
     assert_close(value_and_grads(ours, (lhs, rhs), dy), expected)
     # Around the gradient, accelerate meets the convolutions that lax's own autodiff emits.
     assert_close(ops.accelerate(functools.partial(value_and_grads, stock))((lhs, rhs), dy), expected)
+
+
+@pytest.mark.parametrize("number", range(4))
+def test_other_calls_are_handed_to_lax_as_they_came(number):
+    lhs, rhs, options = nth_call(number, covered=False)
+    stock, ours = (functools.partial(module.conv_general_dilated, **options) for module in (lax, ops))
+    assert str(jax.make_jaxpr(ours)(lhs, rhs)) == str(jax.make_jaxpr(stock)(lhs, rhs))
 
 
 def test_the_signature_is_that_of_lax():

@@ -43,6 +43,17 @@ def lax_weight_grad(x, w):
     return jax.vjp(lambda kernel: lax_conv(x, kernel), w)[1](lax_conv(x, w))[0]
 
 
+def folded(x, v):
+    weight, bias = ops.fold_batch_norm(
+        jnp.outer(v, v)[..., None], v, v**2, v, ops.BatchNormStats(-v, 1 + v**2)
+    )
+    return jnp.einsum("nil,oi->nlo", x, weight[..., 0]) + bias[None, None]
+
+
+def plain_folded(x, v):
+    return (jnp.einsum("nil,i,o->nlo", x, v, v) + 2 * v) / jnp.sqrt(1 + v**2 + 1e-5) * v**2 + v
+
+
 def plain_loss(p, t):
     return -t * jnp.log(p) - (1 - t) * jnp.log1p(-p)
 
@@ -102,6 +113,14 @@ OPERATORS = {
         lambda x, w: jnp.tile(pairs(x * w[None, None]).mean(2), (1, 3, 1)),
         ((4, 4, 2), (2,)),
     ),
+    "conv_batch_norm": Operator(
+        lambda x, w: ops.conv_batch_norm(
+            x, w, w[0, 0], w[0, 1], training=True, layout="NLC", kernel_layout="LIO"
+        )[0],
+        lambda x, w: plain_batch_norm(x @ w[0], w[0, 0], w[0, 1]),
+        ((4, 3, 2), (1, 2, 4)),
+    ),
+    "fold_batch_norm": Operator(folded, plain_folded, ((4, 2, 3), (2,))),
     "from_logits": Operator(
         lambda x, w: ops.binary_cross_entropy_with_logits(x, jnp.cos(x) ** 2, weight=w, reduction="none"),
         lambda x, w: w * plain_loss(jax.nn.sigmoid(x), jnp.cos(x) ** 2),

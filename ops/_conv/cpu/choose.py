@@ -43,7 +43,9 @@ def choose(problem: Problem, batch: int, inputs: int, outputs: int) -> ModuleTyp
         return winograd
     if which is Map.INPUT_GRAD:
         overlaps = geometry.taps > math.prod(geometry.stride) and max(geometry.dilation) == 1
-        return phases if overlaps and inputs <= VECTOR_CHANNELS else patches
+        adds_taps = any(k % s for k, s in zip(geometry.kernel_size, geometry.stride))  # which carry a NaN
+        may_use_phases = overlaps and not (problem.causal and adds_taps)
+        return phases if may_use_phases and inputs <= VECTOR_CHANNELS else patches
     if which is Map.WEIGHT_GRAD:
         return patches
     return _dense_forward(geometry, batch, inputs, outputs)
@@ -58,7 +60,8 @@ def _has_little_reuse(geometry: Geometry, batch: int, inputs: int, outputs: int)
 
 
 def _winograd_pays(problem: Problem, batch: int, inputs: int, outputs: int) -> bool:
-    if set(problem.precision) != {lax.Precision.DEFAULT}:
+    # Its tiles mix neighbouring cells, which cancel only up to rounding.
+    if problem.causal or set(problem.precision) != {lax.Precision.DEFAULT}:
         return False
     share = WINOGRAD_SHARE_OF_WEIGHT_GRAD if problem.map is Map.WEIGHT_GRAD else WINOGRAD_SHARE
     return winograd.relative_cost(problem.geometry, batch, inputs, outputs) < share
