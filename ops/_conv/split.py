@@ -34,5 +34,5 @@ def part_of(
         sizes[cut.axis], outputs[cut.axis], pairs[cut.axis] = cells, results, (low, 0)
         halos.append((before, after))
     window = dataclasses.replace(window, padding=tuple(pairs))
-    geometry = window.geometry(tuple(sizes), tuple(outputs))
+    geometry = window.problem(problem.map, tuple(sizes), tuple(outputs), problem.precision).geometry
     return problem._replace(geometry=geometry), window, tuple(sizes), tuple(halos)
