@@ -224,10 +224,13 @@ def run(options: Options, arguments: Arguments) -> tuple[Array, BatchNormStats |
 
 
 def _compute(options: Options, arguments: Arguments) -> tuple[Array, BatchNormStats | None]:
-    x, mask, updated = keep_real(arguments.mask, arguments.x), arguments.mask, None
-    scale, bias = arguments.affine(tuple(1 if axis in options.axes else n for axis, n in enumerate(x.shape)))
+    # Convolutions work channels last. If the norm does too, the transposes between them cancel.
+    (channel_axis,) = set(range(arguments.x.ndim)) - set(options.axes)
+    x, mask = jax.tree.map(lambda array: jnp.moveaxis(array, channel_axis, -1), (arguments.x, arguments.mask))
+    x, axes, updated = keep_real(mask, x), tuple(range(x.ndim - 1)), None
+    scale, bias = arguments.affine((1,) * len(axes) + x.shape[-1:])
     if options.training:
-        moments = local_moments(x, mask, options.axes, scale.dtype)
+        moments = local_moments(x, mask, axes, scale.dtype)
         moments = pooled_moments(moments, options.peers) if options.peers else moments
         updated = update(options, arguments, moments)
     else:
@@ -236,7 +239,7 @@ def _compute(options: Options, arguments: Arguments) -> tuple[Array, BatchNormSt
         pivot = xla.unshared(mean, "moments")
         moments = Moments(jnp.ones_like(var), pivot, mean - pivot, var)
     y = normalise(Source(options.training, options.peers), x, scale, bias, moments, arguments.eps)
-    return keep_real(mask, y), updated
+    return jnp.moveaxis(keep_real(mask, y), -1, channel_axis), updated
 
 
 def update(options: Options, arguments: Arguments, moments: Moments) -> BatchNormStats | None:
