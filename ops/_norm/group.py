@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from .._core import checks
+from .._core import checks, xla
 from .._core.checks import Ints
 from .._core.layout import Layout
 from .._core.masks import keep_real
@@ -102,9 +102,9 @@ class _Groups:
         """Gives every channel its group's total."""
         axis = values.ndim + self.axis
         split = (*values.shape[:axis], values.shape[axis] // self.size, self.size, *values.shape[axis + 1 :])
-        return jnp.broadcast_to(values.reshape(split).sum(axis + 1, keepdims=True), split).reshape(
-            values.shape
-        )
+        totals = values.reshape(split).sum(axis + 1, keepdims=True)
+        # A CPU would join this small sum with the pass over x that uses it, and slow that down.
+        return jnp.broadcast_to(xla.as_written(totals), split).reshape(values.shape)
 
 
 class _Options(NamedTuple):

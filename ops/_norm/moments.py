@@ -124,7 +124,7 @@ def _in_two_passes(axes: Ints, x: Array, count: Array, mask: Array | None = None
     """The CPU's method. XLA makes a pass for each sum there anyway."""
     dtype, share = count.dtype, 1 / jnp.maximum(count, 1)
 
-    def mean(values: Array) -> Array:
+    def mean(values: Array, share: Array = share) -> Array:
         return keep_real(mask, values * share).sum(axes, keepdims=True)
 
     if mask is None and len(axes) > 1 and 0 not in x.shape:
@@ -134,8 +134,10 @@ def _in_two_passes(axes: Ints, x: Array, count: Array, mask: Array | None = None
         )
     else:
         rough = mean(x.astype(dtype))
-    share = xla.per_element_of(rough, share)
-    return _from_rough_mean(rough, mean, lambda pivot: xla.widened_for(pivot, x) - pivot)
+    shares = (xla.unshared(xla.per_element_of(rough, share), use) for use in ("moments", "forward"))
+    return _from_rough_mean(
+        rough, lambda values: mean(values, next(shares)), lambda pivot: xla.widened_for(pivot, x) - pivot
+    )
 
 
 def _in_chunks(axes: Ints, x: Array, count: Array, mask: Array | None = None) -> list[Array]:

@@ -57,6 +57,13 @@ def _better(one: Sequence[Array], other: Sequence[Array]) -> tuple[Array, Array]
     return jnp.where(keep, a, b), jnp.where(keep, i, j)
 
 
+def _better_in_order(earlier: Sequence[Array], later: Sequence[Array]) -> tuple[Array, Array]:
+    """The same with less work, if the taps come in the order of their cells."""
+    (a, i), (b, j) = earlier, later
+    replace = (b > a) | (b != b)
+    return jnp.where(replace, b, a), jnp.where(replace, j, i)
+
+
 def _winners(map: Map, x: Array, on_cpu: bool) -> Array:
     """The number, within its image, of the cell that each window chooses."""
     steps = sorted(taps.passes(Map(map.axes).runs(), x.shape[-1], on_cpu), key=lambda step: -min(step.runs))
@@ -73,7 +80,8 @@ def _choose(step: taps.Pass, inner: int, x: Array, *earlier: Array) -> Array:
     def candidate(tap: taps.Tap, value: Array, within: Any = 0) -> tuple[Array, Array]:
         return value, jnp.broadcast_to(tap.cell * inner + within, value.shape)
 
-    return step.fold(candidate, _better, (lowest(x.dtype), _NO_CELL), x, *earlier)[1]
+    better = _better_in_order if step.taps <= taps.FUSED_TAPS else _better
+    return step.fold(candidate, better, (lowest(x.dtype), _NO_CELL), x, *earlier)[1]
 
 
 def _route(map: Map, values: Array, x: Array, on_cpu: bool = False) -> Array:
@@ -95,7 +103,7 @@ def _route(map: Map, values: Array, x: Array, on_cpu: bool = False) -> Array:
 
 
 def _route_on_cpu(map: Map, values: Array, x: Array) -> Array:
-    few = math.prod(runs.taps for runs in map.runs().values()) <= SEARCHED_WINDOWS
+    few = taps.Pass(map.runs(), on_cpu=True).taps <= SEARCHED_WINDOWS
     if not map.transposed or few or not isinstance(x.size, int) or x.size > _NO_CELL:
         return _route(map, values, x, on_cpu=True)
     cells, channels = math.prod(map.result_size), x.shape[-1]

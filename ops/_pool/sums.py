@@ -74,8 +74,36 @@ def _matrix(runs: Runs, dtype: np.dtype) -> np.ndarray:
     return matrix
 
 
+def _by_whole_axes(map: Map, x: Array) -> Array:
+    if map.transposed:
+        return jnp.broadcast_to(x.astype(wide_dtype(x)), map.result_shape(x.shape))
+    return x.sum(range(-1 - len(map.axes), -1), wide_dtype(x), keepdims=True)
+
+
+def _divided(add_up: Callable[[Map, Array], Array], map: Map, x: Array) -> Array:
+    divisors = [axis.divisors() for axis in map.axes]
+    if all(own.min() == own.max() for own in divisors):  # one divisor can wait until after the sum
+        divisor = math.prod(int(own[0]) for own in divisors)
+        return (add_up(map, x) if divisor == 1 else add_up(map, x) / divisor).astype(x.dtype)
+    grid = jnp.expand_dims(math.prod(jnp.ix_(*(own.astype(wide_dtype(x)) for own in divisors))), -1)
+    return (add_up(map, x / grid) if map.transposed else add_up(map, x) / grid).astype(x.dtype)
+
+
+def _is_global(map: Map) -> bool:
+    axes = all_sliding(map)
+    return bool(axes) and all(axis.outputs == 1 and min(axis.overhang) >= 0 for axis in axes)
+
+
+def _cpu(map: Map, x: Array) -> Array:
+    if _is_global(map):
+        return _divided(_by_whole_axes, map, x)
+    return taps.apart(functools.partial(_divided, functools.partial(_by_taps, on_cpu=True), map), x)
+
+
 def _gpu(map: Map, x: Array) -> Array:
     axes = all_sliding(map)
+    if _is_global(map):
+        return _by_whole_axes(map, x)
     if axes and not (map.transposed and all(axis.kernel <= axis.stride for axis in axes)):
         return _by_windows(map, x)
     return _by_taps(map, x, on_cpu=False)
@@ -83,7 +111,7 @@ def _gpu(map: Map, x: Array) -> Array:
 
 def _tpu(map: Map, x: Array) -> Array:
     if all_sliding(map):
-        return _by_windows(map, x)
+        return _by_whole_axes(map, x) if _is_global(map) else _by_windows(map, x)
     if _copies(Map(map.axes)):
         return _by_copies(map, x)
     if any(max(axis.inputs, axis.outputs) > MAX_MATRIX_CELLS for axis in map.axes):
@@ -93,28 +121,11 @@ def _tpu(map: Map, x: Array) -> Array:
     return lax.cond(finite, lambda: y, lambda: _gpu(map, x))
 
 
-def _dividing(add_up: Callable[[Map, Array], Array]) -> Callable[[Map, Array], Array]:
-    def method(map: Map, x: Array) -> Array:
-        divisors = [axis.divisors() for axis in map.axes]
-        if all(len(set(own)) == 1 for own in divisors):  # one divisor can wait until after the sum
-            divisor = math.prod(int(own[0]) for own in divisors)
-            return (add_up(map, x) if divisor == 1 else add_up(map, x) / divisor).astype(x.dtype)
-        grid = math.prod(jnp.ix_(*(own.astype(wide_dtype(x)) for own in divisors)))
-        grid = jnp.expand_dims(grid, -1)
-        return (add_up(map, x / grid) if map.transposed else add_up(map, x) / grid).astype(x.dtype)
-
-    return method
-
-
-def _cpu(map: Map, x: Array) -> Array:
-    return taps.apart(functools.partial(_dividing(functools.partial(_by_taps, on_cpu=True)), map), x)
-
-
 _sum = linear_map(
     "handgrad_sum_runs",
     cpu=_cpu,
-    gpu=_dividing(_gpu),
-    tpu=_dividing(_tpu),
+    gpu=functools.partial(_divided, _gpu),
+    tpu=functools.partial(_divided, _tpu),
 )
 
 

@@ -41,10 +41,14 @@ class Pass:
     runs: dict[int, Runs]
     on_cpu: bool
 
+    @property
+    def taps(self) -> int:
+        return math.prod(runs.taps for runs in self.runs.values())
+
     def fold(
         self, term: Callable[..., Any], combine: Callable[..., Any], identity: Any, *arrays: Array
     ) -> Any:
-        """Combines `term(tap, *what the tap reads of each array)` over the taps, in any order.
+        """Combines `term(tap, *what the tap reads of each array)` over the taps: in order if they are fused.
 
         `identity` is the scalar that `combine` ignores, or a tuple of them.
         """
@@ -56,7 +60,7 @@ class Pass:
             tap = self._locate(number, jax.tree.leaves(identity)[0].dtype)
             return term(tap, *(_rows(table, tap.cell) for table in tables))
 
-        count = math.prod(runs.taps for runs in self.runs.values())
+        count = self.taps
         if count <= FUSED_TAPS:
             total = functools.reduce(combine, map(read, range(count)))
         elif self.on_cpu:  # which would store every tap for a reduction
@@ -68,10 +72,7 @@ class Pass:
 
     def _locate(self, number: Any, dtype: np.dtype) -> Tap:
         xp: Any = np if isinstance(number, int) else jnp  # a known tap's arithmetic is done here
-        size, later = (
-            [len(r.first) for r in self.runs.values()],
-            math.prod(r.taps for r in self.runs.values()),
-        )
+        size, later = [len(runs.first) for runs in self.runs.values()], self.taps
         cells, insides, weights = [], [], []
         for axis, runs in enumerate(self.runs.values()):
             later //= runs.taps

@@ -88,8 +88,9 @@ def test_resize(platform, x64, shape, size, options):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_sixteen_bits_are_summed_in_float32(platform, dtype):
     x = jnp.full((1, 1, 3000), 100, dtype)
-    mean = ops.adaptive_avg_pool(x, 1)
-    assert (mean.dtype, mean.item()) == (dtype, 100)
+    means, (dx,) = value_and_grads(lambda x: ops.adaptive_avg_pool(x, 1), [x], x[..., :1] * 30)
+    assert (means.dtype, means.item(), dx.dtype) == (dtype, 100, dtype)
+    assert_close(dx, np.ones(x.shape), 1e-2)
 
 
 def test_integers_are_copied_exactly(platform):
