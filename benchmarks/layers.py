@@ -113,6 +113,31 @@ def reported_layers() -> list[Layer]:
     ]
 
 
+def slow_on_cpu_layers() -> list[Layer]:
+    """Kinds that users report as slow on a CPU: long filters, wide dilations, narrow groups, grey stems."""
+    return [
+        Layer("blur_grey", 1, 1, 1, (512, 512), 21, 1, 10),
+        Layer("blur_colour", 1, 3, 3, (512, 512), 15, 1, 7, 1, 3),
+        Layer("ssim_window", 4, 3, 3, (256, 256), 11, 1, 0, 1, 3),
+        Layer("filter_colour_dense", 2, 3, 3, (256, 256), 11, 1, 5),
+        Layer("audio_filter", 4, 1, 1, (48000,), 255, 1, 127),
+        Layer("audio_stereo", 2, 2, 2, (44100,), 513, 1, 256, 1, 2),
+        Layer("audio_decimate", 4, 1, 1, (48000,), 129, 4, 64),
+        Layer("atrous_24", 2, 256, 256, (33, 33), 3, 1, 24, 24),
+        Layer("atrous_36", 2, 512, 256, (32, 32), 3, 1, 36, 36),
+        Layer("atrous_depthwise", 4, 256, 256, (33, 33), 3, 1, 18, 18, 256),
+        Layer("groups_of_4", 8, 128, 128, (28, 28), 3, 1, 1, 1, 32),
+        Layer("groups_of_2", 8, 64, 64, (32, 32), 3, 1, 1, 1, 32),
+        Layer("groups_of_8_strided", 8, 192, 192, (28, 28), 3, 2, 1, 1, 24),
+        Layer("shuffle_1x1", 8, 240, 240, (28, 28), 1, 1, 0, 1, 3),
+        Layer("groups_of_8_1x1", 8, 128, 128, (28, 28), 1, 1, 0, 1, 16),
+        Layer("stem_digits", 128, 1, 32, (28, 28), 3, 1, 1),
+        Layer("stem_lenet", 128, 1, 6, (28, 28), 5, 1, 2),
+        Layer("stem_xray", 4, 1, 64, (224, 224), 7, 2, 3),
+        Layer("stem_volume", 1, 1, 16, (48, 48, 48), 3, 1, 1),
+    ]
+
+
 def random_layers(seed: int) -> list[Layer]:
     """One layer of each kind."""
     pick = random.Random(seed).choice

@@ -6,15 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import reference
-from benchmarks.layers import Layer, listed_layers
+from benchmarks.layers import Layer, listed_layers, slow_on_cpu_layers
 from handgrad import ops
 from handgrad.ops._conv import cpu
 from handgrad.ops._conv.cpu import (
     abreast,
+    bands,
     blocks,
     depthwise,
+    overlaps,
     patches,
     phases,
     pointwise,
@@ -34,6 +37,8 @@ METHODS = [
     (winograd, [F, X, W], {"groups": 1}),
     (depthwise, [F, X, W], {"groups": 3, "channels": (1, 1)}),
     (blocks, [F, X, W], {"groups": 5}),
+    (bands, [F, X, W], {"groups": 1}),
+    (overlaps, [F, W], {"groups": 1, "stride": 1}),
 ]
 
 
@@ -47,6 +52,7 @@ def small_tiles(monkeypatch):
         (depthwise, "FUSED_TAPS", 2),
         (depthwise, "PARTIAL_SUMS", 60),
         (blocks, "NARROW_SIDE", 6),
+        (bands, "BLOCK_CHANNELS", 12),
     ]
     for constant in constants:
         monkeypatch.setattr(*constant)
@@ -65,7 +71,8 @@ def test_a_method_matches_the_reference(method, maps, needs, monkeypatch):
     choose, used = cpu.choose, set()
 
     def force(problem, *sizes):
-        if problem.map not in maps or problem.geometry.groups != needs["groups"]:
+        is_in_blocks = lax.Precision.HIGHEST in problem.precision  # what `bands` leaves
+        if problem.map not in maps or problem.geometry.groups != needs["groups"] or is_in_blocks:
             return choose(problem, *sizes)
         used.add(problem.map)
         return method
@@ -84,7 +91,8 @@ def test_real_layers_reach_every_method(monkeypatch):
     choose, used = cpu.choose, set()
     monkeypatch.setattr(cpu, "choose", lambda *problem: used.add(method := choose(*problem)) or method)
     jax.clear_caches()
-    for layer in [*listed_layers(), Layer("narrow 3-D", 1, 8, 8, (16, 16, 16), 3)]:
+    rare = [layer for layer in slow_on_cpu_layers() if layer.name in ("blur_colour", "atrous_24")]
+    for layer in [*listed_layers(), *rare, Layer("narrow 3-D", 1, 8, 8, (16, 16, 16), 3)]:
         operator = functools.partial(ops.conv_transpose if layer.transposed else ops.conv, **layer.options)
         shapes = (layer.batch, layer.in_channels, *layer.size), layer.weight_shape
         gradients = jax.value_and_grad(lambda x, w, operator=operator: operator(x, w).sum(), (0, 1))
@@ -127,6 +135,37 @@ def test_only_the_default_precision_lets_nan_leave_its_window(precision, spreads
     reached = np.isnan(ops.conv(x, w, padding=1, precision=precision)).any(1)
     assert reached[0, 4:7, 4:7].all() and not reached[1:].any()
     assert (reached.sum() > 9) == spreads
+
+
+@pytest.mark.parametrize(("groups", "stride"), [(1, 1), (3, 2)])
+def test_a_long_filter_keeps_each_cell_to_its_windows(groups, stride):
+    x, w, dy = normal(0, (2, 3, 150), (3, 3 // groups, 21), (2, 3, 150 // stride), dtype="float32")
+    options = {"stride": [stride], "padding": [(20, 0)], "dilation": [1], "groups": groups}
+    run = jax.jit(lambda x, dy: value_and_grads(functools.partial(ops.conv, **options), (x, w), dy))
+    y, (dx, dw) = run(x, dy)
+    assert_close(
+        (y, (dx, dw)), (reference.conv(x, w, **options), reference.conv_grads(x, w, dy, **options)), 1e-5
+    )
+
+    x[0, 1, 70], dy[1, 1, 40] = np.nan, np.inf
+    channels = slice(None) if groups == 1 else 1
+    reached_y, reached_dx = np.zeros(y.shape, bool), np.zeros(dx.shape, bool)
+    reached_y[0, channels, 70 // stride : 90 // stride + 1] = True
+    reached_dx[1, channels, 40 * stride - 20 : 40 * stride + 1] = True
+    found_y, (found_dx, _) = run(x, dy)
+    for found, clean, reached in (found_y, y, reached_y), (found_dx, dx, reached_dx):
+        np.testing.assert_array_equal(np.isfinite(found), ~reached)
+        np.testing.assert_array_equal(found[~reached], clean[~reached])
+
+
+@pytest.mark.parametrize(("size", "padding"), [((7, 9), (8, 8)), ((1, 1), (7, 10))])
+def test_a_dilation_wider_than_the_image(size, padding):
+    options = {"stride": [1, 1], "padding": [padding] * 2, "dilation": [8, 8], "groups": 1}
+    x, w = normal(0, (2, 5, *size), (6, 5, 3, 3), dtype="float32")
+    y = reference.conv(x, w, **options)
+    (dy,) = normal(1, y.shape, dtype="float32")
+    found = value_and_grads(functools.partial(ops.conv, **options), (x, w), dy)
+    assert_close(found, (y, reference.conv_grads(x, w, dy, **options)), 1e-5)
 
 
 # Each row keeps to one method: at the default precision, a dense 3x3 and a dense 21x21 both take Winograd's.

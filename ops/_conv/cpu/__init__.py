@@ -9,7 +9,7 @@ from ..._core import xla
 from ..._core.checks import wide_dtype
 from .. import stock
 from ..geometry import Problem
-from . import abreast, blocks, depthwise, mirror, rows
+from . import abreast, bands, blocks, depthwise, mirror, rows
 from .choose import choose
 
 
@@ -43,6 +43,6 @@ def _by_chosen_method(problem: Problem, lhs: Array, rhs: Array) -> Array:
     if problem.geometry.rank == 1 and method in (stock, abreast):  # XLA's quick convolution is 2-D
         as_2d = problem._replace(geometry=problem.geometry.with_unit_axis())
         return _by_chosen_method(as_2d, lhs[:, None], rhs[None])[:, 0]
-    if method in (blocks, mirror):  # which leave a simpler problem
+    if method in (bands, blocks, mirror):  # which leave a simpler problem
         return method.solve(problem, lhs, rhs, _by_chosen_method)
     return method.solve(problem, lhs, rhs)

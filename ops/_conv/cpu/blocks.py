@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from .. import diagonal, stock
 from ..geometry import Map, Problem, Solver
-from . import tiles
+from . import bands, tiles
 
 # Groups are merged until a block has about this many channels on its narrower side, or on its wider.
 NARROW_SIDE, WIDE_SIDE = 16, 32
@@ -14,9 +14,8 @@ NARROW_SIDE, WIDE_SIDE = 16, 32
 def solve(problem: Problem, lhs: Array, rhs: Array, dense: Solver) -> Array:
     groups, shape = problem.geometry.groups, problem.result_shape(lhs.shape, rhs.shape)
     inputs, outputs = problem.group_channels(lhs.shape, rhs.shape)
-    merged = tiles.even_length(
-        groups, min(NARROW_SIDE // min(inputs, outputs), WIDE_SIDE // max(inputs, outputs))
-    )
+    about = min(NARROW_SIDE // min(inputs, outputs), WIDE_SIDE // max(inputs, outputs))
+    merged = 1 if bands.pays(problem, inputs, outputs) else tiles.even_length(groups, about)
     block = problem.with_groups(1)
 
     def read(is_weight: bool, array: Array, first: Array) -> Array:

@@ -8,7 +8,7 @@ from jax import lax
 from ..._core import xla
 from .. import stock
 from ..geometry import Geometry, Map, Problem
-from . import abreast, blocks, depthwise, mirror, patches, phases, pointwise, winograd
+from . import abreast, bands, blocks, depthwise, mirror, overlaps, patches, phases, pointwise, winograd
 
 # With this many inputs and few cells, reading the weights is the cost, and `patches` reads them once.
 WIDE_INPUTS = 64
@@ -16,6 +16,9 @@ WIDE_INPUTS = 64
 # less in a weight gradient, where XLA has no quick kernel to compete with.
 WINOGRAD_SHARE = 0.51 if xla.CPU_BATCHED_PRODUCT_IS_WEAK else 0.62
 WINOGRAD_SHARE_OF_WEIGHT_GRAD = 0.7
+# A product per tap pays below this share of a direct method's multiplications, or half of it where copying
+# the weights counts. Each tap is compiled apart, so they must be few.
+OVERLAPS_SHARE, OVERLAPS_TAPS = 0.5, 9
 # A row of at most this many channels does not fill a vector, so adding it to an image is slow.
 VECTOR_CHANNELS = 8
 # A row of this many channels is long enough to gather quickly.
@@ -31,7 +34,12 @@ def choose(problem: Problem, batch: int, inputs: int, outputs: int) -> ModuleTyp
     which, geometry = problem.map, problem.geometry
     if geometry.is_pointwise:
         return pointwise
-    if geometry.groups == 1 and _has_little_reuse(geometry, batch, inputs, outputs):
+    if bands.pays(problem, inputs, outputs):
+        return bands if geometry.groups == 1 else blocks
+    little_reuse = geometry.groups == 1 and _has_little_reuse(geometry, batch, inputs, outputs)
+    if _mostly_meets_padding(geometry, OVERLAPS_SHARE / 2 if little_reuse else OVERLAPS_SHARE):
+        return mirror if which is Map.INPUT_GRAD else overlaps
+    if little_reuse:
         return patches
     # A weight gradient gathers x at every tap, so x had better be the narrower operand.
     better_backwards = which is Map.INPUT_GRAD or (which is Map.WEIGHT_GRAD and inputs > outputs)
@@ -42,13 +50,20 @@ def choose(problem: Problem, batch: int, inputs: int, outputs: int) -> ModuleTyp
     if _winograd_pays(problem, batch, inputs, outputs):
         return winograd
     if which is Map.INPUT_GRAD:
-        overlaps = geometry.taps > math.prod(geometry.stride) and max(geometry.dilation) == 1
+        overlapping = geometry.taps > math.prod(geometry.stride) and max(geometry.dilation) == 1
         adds_taps = any(k % s for k, s in zip(geometry.kernel_size, geometry.stride))  # which carry a NaN
-        may_use_phases = overlaps and not (problem.causal and adds_taps)
+        may_use_phases = overlapping and not (problem.causal and adds_taps)
         return phases if may_use_phases and inputs <= VECTOR_CHANNELS else patches
     if which is Map.WEIGHT_GRAD:
         return patches
     return _dense_forward(geometry, batch, inputs, outputs)
+
+
+def _mostly_meets_padding(geometry: Geometry, share: float) -> bool:
+    if geometry.groups > 1 or geometry.is_strided:
+        return False
+    few_taps = math.prod(map(len, overlaps.per_axis(geometry))) <= OVERLAPS_TAPS
+    return few_taps and overlaps.relative_cost(geometry) < share
 
 
 def _has_little_reuse(geometry: Geometry, batch: int, inputs: int, outputs: int) -> bool:

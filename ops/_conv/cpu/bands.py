@@ -1,0 +1,106 @@
+"""A layer of very few channels as a wider one: along the last axis, a block of cells becomes one cell.
+
+A block of `b` outputs starts `b * stride` inputs after the last, so with that many inputs to a block, the
+wider layer has stride 1. Its input `q` reaches output `p` through tap `k` where
+`q = p * stride + k * dilation`, which makes its weights a banded (Toeplitz) matrix. The zeros around the band
+cost less than short rows do.
+"""
+
+import dataclasses
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .. import stock
+from ..geometry import Geometry, Map, Problem, Solver
+
+# A block has about this many channels on its wider side. A weight gradient is quicker with half of them.
+BLOCK_CHANNELS = 32
+# With more channels to a side, weights to a tap or groups, the other methods fill the vector lanes.
+MAX_CHANNELS, MAX_WEIGHTS, MAX_GROUPS = 8, 16, 4
+# A stride or a dilation adds zeros in proportion, and a short axis leaves nothing to make blocks of.
+MAX_STRIDE, MAX_DILATION, MIN_WIDTH = 8, 4, 16
+# So few products per cell do not repay padding the arrays, except in a weight gradient.
+FEW_PRODUCTS = 9
+
+
+def pays(problem: Problem, inputs: int, outputs: int) -> bool:
+    """Whether this method suits the layer or, one by one, its groups."""
+    geometry, weights = problem.geometry, inputs * outputs
+    narrow = max(inputs, outputs) <= MAX_CHANNELS and weights <= MAX_WEIGHTS and geometry.groups <= MAX_GROUPS
+    stride, dilation = geometry.stride[-1], geometry.dilation[-1]
+    full_band = stride <= min(geometry.kernel_size[-1], MAX_STRIDE) and dilation <= MAX_DILATION
+    repays = geometry.taps * weights > FEW_PRODUCTS or problem.map is Map.WEIGHT_GRAD
+    return narrow and full_band and repays and geometry.taps > 1 and geometry.output_size[-1] >= MIN_WIDTH
+
+
+def solve(problem: Problem, lhs: Array, rhs: Array, dense: Solver) -> Array:
+    # Times a zero, a NaN or an infinity would leave its windows. So `lax` gives the results that those reach.
+    result = _in_blocks(problem, jnp.where(jnp.isfinite(lhs), lhs, 0), rhs, dense)
+
+    def with_non_finite(result: Array) -> Array:
+        exact = stock.solve(problem, lhs, rhs)
+        return jnp.where(jnp.isfinite(exact), result, exact)
+
+    return lax.cond(jnp.isfinite(lhs.sum()), lambda result: result, with_non_finite, result)
+
+
+def _in_blocks(problem: Problem, lhs: Array, rhs: Array, dense: Solver) -> Array:
+    geometry, (inputs, outputs) = problem.geometry, problem.group_channels(lhs.shape, rhs.shape)
+    length = _block_length(problem, inputs, outputs)
+    wider, step = _wider(geometry, length), length * geometry.stride[-1]
+    before = geometry.low[-1]
+    x_padding = before, wider.input_size[-1] * step - before - geometry.input_size[-1]
+    y_padding = 0, wider.output_size[-1] * length - geometry.output_size[-1]
+    cells = wider.kernel_size[-1] * step
+    # Output p's taps start p * stride cells in. Rows that are read a stride short shift by that much each.
+    pitch = cells + geometry.stride[-1]
+    w_padding = 0, pitch - geometry.spans[-1], geometry.dilation[-1] - 1
+    others = geometry.kernel_size[:-1]
+
+    def spread(w: Array) -> Array:
+        w = _pad(w.reshape(-1, 1, geometry.kernel_size[-1], inputs * outputs), *w_padding)
+        w = jnp.tile(w, (1, 1, length, 1))[:, :, : length * cells].reshape(-1, length, cells, inputs, outputs)
+        return jnp.moveaxis(w, 1, -2).reshape(*wider.kernel_size, step * inputs, length * outputs)
+
+    def collect(dw: Array) -> Array:
+        dw = jnp.moveaxis(dw.reshape(-1, cells, inputs, length, outputs), -2, 1)
+        dw = _pad(dw.reshape(len(dw), length * cells, -1), 0, length * (pitch - cells))
+        dw = dw.reshape(*others, length, pitch, inputs, outputs).sum(-4)
+        return dw[..., : geometry.spans[-1] : geometry.dilation[-1], :, :]
+
+    fold = problem.map.arrange(
+        x=lambda x: _pad(x, *x_padding).reshape(len(x), *wider.input_size, -1),
+        w=spread,
+        y=lambda y: _pad(y, *y_padding).reshape(len(y), *wider.output_size, -1),
+    )
+    unfold = problem.map.arrange(
+        x=lambda x: _pad(x.reshape(*x.shape[:-2], -1, inputs), *np.negative(x_padding)),
+        w=collect,
+        y=lambda y: _pad(y.reshape(*y.shape[:-2], -1, outputs), *np.negative(y_padding)),
+    )
+    # Winograd's method would mix the blocks.
+    wide_problem = problem._replace(geometry=wider, precision=(lax.Precision.HIGHEST,) * 2)
+    return unfold[2](dense(wide_problem, fold[0](lhs), fold[1](rhs)))
+
+
+def _block_length(problem: Problem, inputs: int, outputs: int) -> int:
+    """Outputs per block."""
+    channels = BLOCK_CHANNELS // 2 if problem.map is Map.WEIGHT_GRAD else BLOCK_CHANNELS
+    return min(channels // max(inputs, outputs), problem.geometry.output_size[-1])
+
+
+def _wider(geometry: Geometry, length: int) -> Geometry:
+    """The convolution of blocks, whose last axis is padded beforehand."""
+    stride, blocks = geometry.stride[-1], math.ceil(geometry.output_size[-1] / length)
+    taps = math.ceil(((length - 1) * stride + geometry.spans[-1]) / (length * stride))
+    last = dict(input_size=blocks + taps - 1, output_size=blocks, kernel_size=taps, stride=1, dilation=1, low=0)
+    return dataclasses.replace(geometry, **{name: (*getattr(geometry, name)[:-1], n) for name, n in last.items()})
+
+
+def _pad(array: Array, low: int, high: int, between: int = 0) -> Array:
+    """Pads or crops the axis before the channels."""
+    widths = [(0, 0, 0)] * (array.ndim - 2) + [(low, high, between), (0, 0, 0)]
+    return lax.pad(array, jnp.zeros((), array.dtype), widths)
