@@ -7,9 +7,9 @@ import random
 import jax
 
 from benchmarks import chart, convolutions, norms_and_losses, pooling, pytorch, steps
-from benchmarks.layers import listed_layers, random_layers
+from benchmarks.layers import listed_layers, random_layers, slow_on_cpu_layers
 
-SECTIONS = ["listed", "random", "norms", "pooling", "steps", "per-example", "variants", "scaling"]
+SECTIONS = ["listed", "random", "reported", "norms", "pooling", "steps", "per-example", "variants", "scaling"]
 # One of each kind, for the sections that would be slow on the whole list.
 SAMPLE = {"resnet_3x3_early", "resnet_1x1", "dcgan_down", "mobilenet_depthwise", "unet_3d", "dcgan_up"}
 
@@ -39,6 +39,8 @@ def main() -> None:
                 convolutions.against_rivals(
                     f"Random layers, seed {arguments.seed}", random_layers(arguments.seed)
                 )
+            case "reported":
+                convolutions.against_rivals("Layers that users report as slow", slow_on_cpu_layers())
             case "norms":
                 norms_and_losses.against_rivals()
             case "pooling":

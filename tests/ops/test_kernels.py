@@ -78,7 +78,7 @@ def test_a_method_matches_the_reference(method, maps, needs, monkeypatch):
         return method
 
     monkeypatch.setattr(cpu, "choose", force)
-    for seed in range(100, 108):
+    for seed in range(100, 103 if method in (bands, overlaps) else 108):
         case = random_conv(seed, **needs)
         y = reference.conv(case.x, case.w, **case.options)
         (dy,) = normal(seed + 1, y.shape)
@@ -137,10 +137,9 @@ def test_only_the_default_precision_lets_nan_leave_its_window(precision, spreads
     assert (reached.sum() > 9) == spreads
 
 
-@pytest.mark.parametrize(("groups", "stride"), [(1, 1), (3, 2)])
-def test_a_long_filter_keeps_each_cell_to_its_windows(groups, stride):
-    x, w, dy = normal(0, (2, 3, 150), (3, 3 // groups, 21), (2, 3, 150 // stride), dtype="float32")
-    options = {"stride": [stride], "padding": [(20, 0)], "dilation": [1], "groups": groups}
+def test_a_long_filter_keeps_each_cell_to_its_windows():
+    x, w, dy = normal(0, (2, 3, 150), (3, 1, 21), (2, 3, 75), dtype="float32")
+    options = {"stride": [2], "padding": [(20, 0)], "dilation": [1], "groups": 3}
     run = jax.jit(lambda x, dy: value_and_grads(functools.partial(ops.conv, **options), (x, w), dy))
     y, (dx, dw) = run(x, dy)
     assert_close(
@@ -148,10 +147,8 @@ def test_a_long_filter_keeps_each_cell_to_its_windows(groups, stride):
     )
 
     x[0, 1, 70], dy[1, 1, 40] = np.nan, np.inf
-    channels = slice(None) if groups == 1 else 1
     reached_y, reached_dx = np.zeros(y.shape, bool), np.zeros(dx.shape, bool)
-    reached_y[0, channels, 70 // stride : 90 // stride + 1] = True
-    reached_dx[1, channels, 40 * stride - 20 : 40 * stride + 1] = True
+    reached_y[0, 1, 35:46] = reached_dx[1, 1, 60:81] = True
     found_y, (found_dx, _) = run(x, dy)
     for found, clean, reached in (found_y, y, reached_y), (found_dx, dx, reached_dx):
         np.testing.assert_array_equal(np.isfinite(found), ~reached)

@@ -96,8 +96,15 @@ def _wider(geometry: Geometry, length: int) -> Geometry:
     """The convolution of blocks, whose last axis is padded beforehand."""
     stride, blocks = geometry.stride[-1], math.ceil(geometry.output_size[-1] / length)
     taps = math.ceil(((length - 1) * stride + geometry.spans[-1]) / (length * stride))
-    last = dict(input_size=blocks + taps - 1, output_size=blocks, kernel_size=taps, stride=1, dilation=1, low=0)
-    return dataclasses.replace(geometry, **{name: (*getattr(geometry, name)[:-1], n) for name, n in last.items()})
+    return dataclasses.replace(
+        geometry,
+        input_size=(*geometry.input_size[:-1], blocks + taps - 1),
+        output_size=(*geometry.output_size[:-1], blocks),
+        kernel_size=(*geometry.kernel_size[:-1], taps),
+        stride=(*geometry.stride[:-1], 1),
+        dilation=(*geometry.dilation[:-1], 1),
+        low=(*geometry.low[:-1], 0),
+    )
 
 
 def _pad(array: Array, low: int, high: int, between: int = 0) -> Array:

@@ -1,4 +1,4 @@
-"""A dense layer of stride 1 whose taps mostly meet padding: a product per tap, over the cells that it meets."""
+"""A dense layer of stride 1 whose taps mostly meet padding: a product per tap, over the cells it meets."""
 
 import itertools
 import math
