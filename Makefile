@@ -2,16 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench lint notebooks
+.PHONY: demo test quick lint notebooks bench bench-compiled test-compiled
 
+# On a CPU, two virtual devices. On a GPU or TPU, all that there are.
 demo: $(VENV)/has-train
-	$(BIN)/handgrad train dcgan --devices 2 $(ARGS)
+	JAX_NUM_CPU_DEVICES=2 $(BIN)/handgrad train dcgan $(ARGS)
 
 test: $(VENV)/has-test
-	$(BIN)/pytest -n auto $(ARGS)
+	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
 
-bench: $(VENV)/has-test
-	$(BIN)/python -m benchmarks $(ARGS)
+quick: $(VENV)/has-test
+	$(BIN)/pytest -n auto tests/ops/test_errors.py tests/ops/test_cases.py tests/ops/test_losses.py \
+		tests/cli/test_data.py $(ARGS)
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -23,9 +25,34 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 notebooks: $(VENV)/has-notebooks
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute $(ARGS) notebooks/*.ipynb
 
+bench: $(VENV)/has-test
+	$(BIN)/python -m benchmarks $(ARGS)
+
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# Compiling for a chip needs no chip, but each compiler needs an environment of its own. Counts change from
+# one JAX to the next, so the guards pin it.
+CHIPS ?= h100 tpu
+COMPILED_JAX := 0.12.1
+NEW_PYTHON ?= $(shell .ci/newest-python)
+EXTRA_h100 := cuda13
+EXTRA_tpu := tpu
+
+bench-compiled: $(CHIPS:%=.venv-%/has-compiler)
+	set -e; for chip in $(CHIPS); do .venv-$$chip/bin/python -m benchmarks.compiled $$chip $(ARGS); done
+
+test-compiled: $(CHIPS:%=.venv-%/has-compiler)
+	set -e; for chip in $(CHIPS); do .venv-$$chip/bin/python -m benchmarks.compiled.guards $$chip; done
+
+.venv-%/has-compiler: Makefile | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(NEW_PYTHON) $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) "jax[$(EXTRA_$*)]==$(COMPILED_JAX)" flax optax
+	touch $@
+
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv

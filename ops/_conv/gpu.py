@@ -1,20 +1,18 @@
 """The GPU's convolutions, in the forms that XLA hands to cuDNN without copying them.
 
-Only a strided input gradient (a transposed convolution) needs more than `lax`'s form. For that, XLA would
+Only a strided layer's gradients (and so a transposed convolution) need more than `lax`'s form. XLA would
 put zeros between dy's cells, store the result, and run a forward pass over it.
 """
 
 import dataclasses
 import itertools
-import math
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from .._core import xla
 from .._core.checks import wide_dtype
-from . import phases, stock
+from . import dilated, phases, stock
 from .geometry import Geometry, Map, Problem
 
 # A sum of more products than this makes too long a kernel to compile.
@@ -23,11 +21,15 @@ MAX_FUSED_TAPS = 16
 
 def solve(problem: Problem, lhs: Array, rhs: Array) -> Array:
     geometry = problem.geometry
-    if problem.map is not Map.INPUT_GRAD or not geometry.is_strided:
+    if problem.map is Map.FORWARD or not geometry.is_strided:
         return stock.solve(problem, lhs, rhs)
     is_dilated = geometry.spans != geometry.kernel_size
+    if geometry.groups == 1 and is_dilated:
+        return dilated.solve(problem, lhs, rhs)
+    if problem.map is Map.WEIGHT_GRAD:
+        return stock.solve(problem, lhs, rhs)
     if geometry.groups == 1:
-        return _by_dilated_phases(problem, lhs, rhs) if is_dilated else _backward_data(problem, lhs, rhs)
+        return _backward_data(problem, lhs, rhs)
     is_depthwise = problem.group_channels(lhs.shape, rhs.shape) == (1, 1)
     if is_depthwise and not is_dilated and phases.coarse(geometry).taps <= MAX_FUSED_TAPS:
         return _depthwise_phases(lhs, rhs, geometry)
@@ -49,37 +51,6 @@ def _backward_data(problem: Problem, dy: Array, w: Array) -> Array:
         return stock.solve(problem, dy, w)
     dx = stock.input_grad(dy, xla.as_written(w), reached, problem.precision)
     return jnp.pad(dx, [(0, 0), *zip(before, after), (0, 0)])
-
-
-def _by_dilated_phases(problem: Problem, dy: Array, w: Array) -> Array:
-    """One convolution of stride 1 for each phase of the input that any tap reaches."""
-    geometry, shape = problem.geometry, problem.result_shape(dy.shape, w.shape)
-    blocks = tuple(math.ceil(n / s) for n, s in zip(geometry.input_size, geometry.stride))
-    common = list(map(math.gcd, geometry.stride, geometry.dilation))
-
-    def phase(remainders: tuple[int, ...]) -> Array:
-        # Tap k reaches cells of remainder r if r + low - k * dilation is a multiple of the stride.
-        axes = list(zip(remainders, geometry.low, geometry.kernel_size, geometry.dilation, geometry.stride))
-        taps = [[k for k in range(size) if (r + low - k * d) % s == 0] for r, low, size, d, s in axes]
-        if not all(taps):
-            return jnp.zeros((shape[0], *blocks, shape[-1]), dy.dtype)
-        part = dataclasses.replace(
-            geometry,
-            input_size=blocks,
-            kernel_size=tuple(map(len, taps)),
-            stride=(1,) * geometry.rank,
-            dilation=tuple(d // c for d, c in zip(geometry.dilation, common)),
-            low=tuple((r + low - own[0] * d) // s for own, (r, low, _, d, s) in zip(taps, axes)),
-        )
-        own_taps = w[*(slice(own[0], None, s // c) for own, s, c in zip(taps, geometry.stride, common))]
-        return stock.input_grad(dy, own_taps, part, problem.precision)
-
-    parts = [phase(remainders) for remainders in np.ndindex(*geometry.stride)]
-    for axis in reversed(range(1, geometry.rank + 1)):
-        stride = geometry.stride[axis - 1]
-        parts = [jnp.stack(parts[i : i + stride], axis + 1) for i in range(0, len(parts), stride)]
-    dx = parts[0].reshape(shape[0], *(b * s for b, s in zip(blocks, geometry.stride)), shape[-1])
-    return dx[:, *map(slice, geometry.input_size)]
 
 
 def _depthwise_phases(dy: Array, w: Array, geometry: Geometry) -> Array:

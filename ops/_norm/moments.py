@@ -4,6 +4,7 @@ Each platform has its own cheapest way to be exact. All weigh a term before they
 overflows only if its result would.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -181,27 +182,43 @@ def _chunk_lengths(shape: Sequence[Any], mask_shape: Sequence[Any], axes: Ints, 
     return lengths
 
 
-def _about_zero(axes: Ints, x: Array, count: Array, *mask: Array, again: Any = None) -> list[Array]:
+def _about_zero(axes: Ints, x: Array, count: Array, *mask: Array) -> list[Array]:
     """The TPU's method: plain sums, which it takes while it makes x, and two passes if those lose digits."""
     wide, share = x.astype(count.dtype), 1 / jnp.maximum(count, 1)
     mean = wide.sum(axes, keepdims=True) * share
     var = (wide * wide).sum(axes, keepdims=True) * share - mean**2
-    return lax.cond(
-        jnp.all(jnp.isfinite(var) & (mean**2 <= MAX_PLAIN_LOSS * var)),
-        lambda: [mean, jnp.zeros_like(mean), var],
-        lambda: _in_two_passes(axes, again() if again else x, count, *mask),
+    return _unless_inexact(mean, var, mean**2 / MAX_PLAIN_LOSS, lambda: _in_two_passes(axes, x, count, *mask))
+
+
+def _from_covariance(options: Any, _: Array, count: Array, x: Array, w: Array, *mask: Array) -> list[Array]:
+    """The TPU's method for z = x w. With m and C the mean and covariance of x, z has m w and diag(wᵀ C w)."""
+    (axes, precision), dtype, is_short = options, count.dtype, x.dtype.itemsize < 4
+    mapped, cells = tuple(range(w.ndim - 2)), tuple(axis % x.ndim for axis in axes)
+    exactly = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+    squares = lax.dot_general(
+        x, x, ((cells, cells), (mapped, mapped)), precision if is_short else "highest", dtype
     )
+    share = (1 / jnp.maximum(count, 1)).reshape(*w.shape[:-2], 1, 1)
+    m, squares = x.sum(cells, dtype, keepdims=True).reshape(*w.shape[:-2], 1, -1) * share, squares * share
+    wide = w.astype(dtype)
+    mean, var = exactly(m, wide), (wide * exactly(squares - m.mT * m, wide)).sum(-2, keepdims=True)
+    # Channels that cancel each other lose digits as a mean does. A 16-bit z has more to spare.
+    uncancelled = (wide**2 * squares.diagonal(0, -2, -1)[..., None]).sum(-2, keepdims=True)
+    least_var = jnp.maximum(mean**2, uncancelled) / MAX_PLAIN_LOSS ** (1 + is_short)
+
+    def measured() -> list[Array]:
+        z = lax.dot_general(x, w, (((x.ndim - 1,), (w.ndim - 2,)), (mapped, mapped)), precision)
+        return _in_two_passes(axes, z, count, *mask)
+
+    shape = (*count.shape[:-1], w.shape[-1])
+    return _unless_inexact(mean.reshape(shape), var.reshape(shape), least_var.reshape(shape), measured)
 
 
-def _of_own_product(options: Any, _: Array, count: Array, x: Array, w: Array, *mask: Array) -> list[Array]:
-    """On a TPU, multiplying a second time costs less than storing the product, or reading it."""
-    (axes, precision), mapped = options, tuple(range(w.ndim - 2))
-
-    def product() -> Array:
-        numbers = ((x.ndim - 1,), (w.ndim - 2,)), (mapped, mapped)
-        return lax.dot_general(x, xla.as_written(w), numbers, precision)
-
-    return _about_zero(axes, product(), count, *mask, again=product)
+def _unless_inexact(
+    mean: Array, var: Array, least_var: Array, slowly: Callable[[], list[Array]]
+) -> list[Array]:
+    is_exact = jnp.all(jnp.isfinite(var) & (var >= least_var))
+    return lax.cond(is_exact, lambda: [mean, jnp.zeros_like(mean), var], slowly)
 
 
 def _result_types(axes: Ints, x: Any, count: Any, *_: Any) -> list[Any]:
@@ -218,5 +235,5 @@ _of_product = PerPlatform(
     lambda options, *types: _result_types(options[0], *types),
     cpu=lambda options, z, count, x, w, *mask: _in_two_passes(options[0], z, count, *mask),
     gpu=lambda options, z, count, x, w, *mask: _in_chunks(options[0], z, count, *mask),
-    tpu=_of_own_product,
+    tpu=_from_covariance,
 )

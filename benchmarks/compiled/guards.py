@@ -1,0 +1,71 @@
+"""Fails if a few layers or a block cost more than they should. Counts do not vary from run to run."""
+
+import functools
+import sys
+from collections.abc import Iterator
+
+from benchmarks.layers import BATCH_FACTOR, listed_layers, reported_layers
+from benchmarks.libraries import Flax, Fused, Handgrad
+from benchmarks.networks import BLOCKS
+
+from . import work
+from .counts import Counts
+
+# A layer, and the most that it may cost over lax.
+LAYERS = {
+    "h100": {
+        "resnet_stem": 1.05,
+        "resnet_3x3_strided": 1.05,
+        "strided_dilated": 1.05,
+        "dcgan_up": 0.5,
+        "depthwise_up": 0.5,
+    },
+    "tpu": {"dcgan_up": 1.05, "resnext_grouped": 0.5},
+}
+Guard = tuple[str, float, float]  # a name, a figure and its limit
+
+
+def _cost(chip: str, counts: Counts) -> float:
+    return counts.megacycles if chip == "tpu" else counts.megabytes
+
+
+def _layers(chip: str) -> Iterator[Guard]:
+    for layer in listed_layers() + reported_layers():
+        if limit := LAYERS[chip].get(layer.name):
+            stock = work.layer(chip, layer.times(BATCH_FACTOR), "lax")
+            for way in ("handgrad", "accelerate")[: 1 + (chip == "h100")]:
+                ours = work.layer(chip, layer.times(BATCH_FACTOR), way)
+                yield f"{layer.name} by {way}, over lax", _cost(chip, ours) / _cost(chip, stock), limit
+                yield f"{layer.name} by {way}, loops", ours.loops, 0
+                if chip == "h100":
+                    yield (
+                        f"{layer.name} by {way}, zero fills and branches",
+                        ours.zero_fills + ours.branches,
+                        0,
+                    )
+
+
+def _block(chip: str) -> Iterator[Guard]:
+    block = functools.partial(work.block, chip, *BLOCKS["bottlenecks, early"])
+    flax = block(Flax)
+    for library, cost, scratch in ((Handgrad, 1.02, 1.1), (Fused, 0.9, 0.85)):
+        ours, name = block(library), f"bottlenecks by {library.__name__}"
+        yield f"{name}, over Flax", _cost(chip, ours) / _cost(chip, flax), cost
+        yield f"{name}, scratch over Flax's", ours.scratch_megabytes / flax.scratch_megabytes, scratch
+        if chip == "h100":
+            yield f"{name}, loops and branches", ours.loops + ours.branches, 0
+            if library is Handgrad:
+                yield f"{name}, kernels over Flax's", ours.kernels / flax.kernels, 1.15
+
+
+def main(chip: str) -> int:
+    verdicts = []
+    for guards in (_layers, _block):
+        for name, figure, limit in guards(chip):
+            verdicts.append(figure <= limit)
+            print(f"{'ok' if verdicts[-1] else 'FAILED':6} {name}: {figure:.3g}, at most {limit}", flush=True)
+    print(f"{chip}: {verdicts.count(True)} passed, {verdicts.count(False)} failed")
+    return int(not all(verdicts))
+
+
+sys.exit(main(*sys.argv[1:]))
