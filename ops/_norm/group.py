@@ -100,6 +100,8 @@ class _Groups:
 
     def __call__(self, values: Array) -> Array:
         """Gives every channel its group's total."""
+        if self.size == 1:
+            return values
         axis = values.ndim + self.axis
         split = (*values.shape[:axis], values.shape[axis] // self.size, self.size, *values.shape[axis + 1 :])
         totals = values.reshape(split).sum(axis + 1, keepdims=True)
@@ -124,8 +126,7 @@ def _compute(options: _Options, arguments: batch.Arguments) -> Array:
     scale, bias = arguments.affine(
         tuple(n if a == groups.axis else 1 for a, n in enumerate(x.shape, -x.ndim))
     )
-    total = groups if groups.size > 1 else None
     moments = local_moments(x, mask, cell_axes, scale.dtype)
-    moments = pooled_by(total, moments) if total else moments
+    moments = pooled_by(groups, moments) if groups.size > 1 else moments
     moments = pooled_moments(moments, peers) if peers else moments
-    return keep_real(mask, normalise(Source(True, peers, total), x, scale, bias, moments, arguments.eps))
+    return keep_real(mask, normalise(Source(True, peers, groups), x, scale, bias, moments, arguments.eps))

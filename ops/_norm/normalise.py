@@ -86,7 +86,12 @@ def _gradients(
     (x, scale, _, pivot, _, _, count), (_, offset, r), (dy, dmean, dr) = inputs, outputs, cotangents
     c, dy = Centred(x, pivot, offset), dy.astype(r.dtype)
     shared = tuple(axis for axis in range(x.ndim) if scale.shape[axis] == 1 and r.shape[axis] == 1)
-    dy_sum = xla.summed_apart(cotangents[0]).astype(r.dtype).sum(shared, keepdims=True)
+    # Summing apart pays only behind an activation, which batch norm nearly always has.
+    dy_sum = (
+        (dy if source.group_total else xla.summed_apart(cotangents[0]))
+        .astype(r.dtype)
+        .sum(shared, keepdims=True)
+    )
     dy_dot_c = c.dot(dy, dy_sum, shared)
     dbias, dscale = _sum_like(scale, dy_sum), _sum_like(scale, dy_dot_c * r)
     dmean, dr = dmean - _sum_like(r, dy_sum * (scale * r)), dr + _sum_like(r, dy_dot_c * scale)

@@ -103,30 +103,25 @@ def _cpu(map: Map, x: Array) -> Array:
 def _gpu(map: Map, x: Array) -> Array:
     axes = all_sliding(map)
     if _is_global(map):
-        return _by_whole_axes(map, x)
+        return _divided(_by_whole_axes, map, x)
     if axes and not (map.transposed and all(axis.kernel <= axis.stride for axis in axes)):
-        return _by_windows(map, x)
-    return _by_taps(map, x, on_cpu=False)
+        return _divided(_by_windows, map, x)
+    return _divided(functools.partial(_by_taps, on_cpu=False), map, x)
 
 
 def _tpu(map: Map, x: Array) -> Array:
     if all_sliding(map):
-        return _by_whole_axes(map, x) if _is_global(map) else _by_windows(map, x)
+        return _divided(_by_whole_axes if _is_global(map) else _by_windows, map, x)
     if _copies(Map(map.axes)):
-        return _by_copies(map, x)
+        return _divided(_by_copies, map, x)
     if any(max(axis.inputs, axis.outputs) > MAX_MATRIX_CELLS for axis in map.axes):
         return _gpu(map, x)
-    y = _by_matrices(map, x)
+    y = _divided(_by_matrices, map, x)
     finite = jnp.isfinite(y[..., *[0] * len(map.axes), :]).all()
     return lax.cond(finite, lambda: y, lambda: _gpu(map, x))
 
 
-_sum = linear_map(
-    "handgrad_sum_runs",
-    cpu=_cpu,
-    gpu=functools.partial(_divided, _gpu),
-    tpu=functools.partial(_divided, _tpu),
-)
+_sum = linear_map("handgrad_sum_runs", cpu=_cpu, gpu=_gpu, tpu=_tpu)
 
 
 # Along each axis  y[p] = Σ over q of A[p, q] x[q],  where row p of A holds the weights of one run over its

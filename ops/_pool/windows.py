@@ -89,10 +89,11 @@ def all_sliding(map: Map) -> list[Sliding]:
 
 def lax_windows(axes: list[Sliding], ndim: int) -> dict[str, Any]:
     """`lax.reduce_window`'s keywords, but for the dilation."""
+    padding = [(axis.padding[0], max(axis.overhang[1], axis.padding[1])) for axis in axes]
     return {
         "window_dimensions": on_all_axes([axis.kernel for axis in axes], ndim, 1),
         "window_strides": on_all_axes([axis.stride for axis in axes], ndim, 1),
-        "padding": on_all_axes([(a.overhang[0], max(a.overhang[1], 0)) for a in axes], ndim, (0, 0)),
+        "padding": on_all_axes(padding, ndim, (0, 0)),
     }
 
 

@@ -11,6 +11,8 @@ import reference
 from handgrad import ops
 from support import assert_close, normal, value_and_grads
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 # shape, window, stride, padding, ceil_mode, dilation. Between them: joint and separate passes, gaps between
 # windows, windows that overlap much, and more taps than one pass holds.
 SLIDING = [

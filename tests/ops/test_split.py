@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from handgrad import ops
 from support import assert_close, normal, value_and_grads
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = pytest.mark.usefixtures("x64", "quick_compiles")
 
 
 def explicit_mesh(**sizes):

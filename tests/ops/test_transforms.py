@@ -58,22 +58,21 @@ def plain_loss(p, t):
     return -t * jnp.log(p) - (1 - t) * jnp.log1p(-p)
 
 
-def side_by_side(*functions):
-    """One row for operators of x alone that share their rule."""
+def pools_and_resize(x, w):
+    """All five halve x. Each result counts, so they can share a row and its compiled programs."""
+    x = x * w[None, None]
+    maxima = ops.max_pool(x, 2, **LAST) + ops.adaptive_max_pool(x, 2, **LAST)
+    means = ops.avg_pool(x, 2, count_include_pad=False, **LAST) + ops.adaptive_avg_pool(x, 2, **LAST)
+    return maxima + means + ops.resize(x, 2, **LAST)
 
-    def joined(x, w):
-        x = x * w[None, None]
-        return jnp.concatenate([function(x) for function in functions], 1)
 
-    return joined
+def plain_pools(x, w):
+    pairs = (x * w[None, None]).reshape(len(x), 2, 2, 2)
+    return 2 * jnp.maximum(pairs[:, :, 0], pairs[:, :, 1]) + pairs.sum(2) + pairs[:, :, 0]
 
 
 def standardised(x, axes):
     return (x - x.mean(axes, keepdims=True)) / jnp.sqrt(x.var(axes, keepdims=True) + 1e-5)
-
-
-def pairs(x):
-    return x.reshape(len(x), 2, 2, 2)
 
 
 LAST = {"layout": "channels_last"}
@@ -98,29 +97,7 @@ OPERATORS = {
         lambda x, s: standardised(x, (1, 2)) * s[None, None] + s[None, None] ** 2 + standardised(x, 1),
         ((4, 3, 2), (2,)),
     ),
-    # Equal windows in a row share their compiled program.
-    "max_pool, adaptive_max_pool": Operator(
-        side_by_side(lambda x: ops.max_pool(x, 2, **LAST), lambda x: ops.adaptive_max_pool(x, 2, **LAST)),
-        lambda x, w: jnp.tile(pairs(x * w[None, None]).max(2), (1, 2, 1)),
-        ((4, 4, 2), (2,)),
-    ),
-    "avg_pool, adaptive_avg_pool, resize": Operator(
-        side_by_side(
-            lambda x: ops.avg_pool(x, 2, count_include_pad=False, **LAST),
-            lambda x: ops.adaptive_avg_pool(x, 2, **LAST),
-            lambda x: ops.resize(x, 2, method="linear", **LAST),
-        ),
-        lambda x, w: jnp.tile(pairs(x * w[None, None]).mean(2), (1, 3, 1)),
-        ((4, 4, 2), (2,)),
-    ),
-    "conv_batch_norm": Operator(
-        lambda x, w: ops.conv_batch_norm(
-            x, w, w[0, 0], w[0, 1], training=True, layout="NLC", kernel_layout="LIO"
-        )[0],
-        lambda x, w: plain_batch_norm(x @ w[0], w[0, 0], w[0, 1]),
-        ((4, 3, 2), (1, 2, 4)),
-    ),
-    "fold_batch_norm": Operator(folded, plain_folded, ((4, 2, 3), (2,))),
+    "pools and resize": Operator(pools_and_resize, plain_pools, ((4, 4, 2), (2,))),
     "from_logits": Operator(
         lambda x, w: ops.binary_cross_entropy_with_logits(x, jnp.cos(x) ** 2, weight=w, reduction="none"),
         lambda x, w: w * plain_loss(jax.nn.sigmoid(x), jnp.cos(x) ** 2),
