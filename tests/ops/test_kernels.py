@@ -18,6 +18,7 @@ from handgrad.ops._conv.cpu import (
     blocks,
     depthwise,
     overlaps,
+    pairs,
     patches,
     phases,
     pointwise,
@@ -39,6 +40,7 @@ METHODS = [
     (blocks, [F, X, W], {"groups": 5}),
     (bands, [F, X, W], {"groups": 1}),
     (overlaps, [F, W], {"groups": 1, "stride": 1}),
+    (pairs, [F, X, W], {"groups": 3}),
 ]
 
 
@@ -78,7 +80,7 @@ def test_a_method_matches_the_reference(method, maps, needs, monkeypatch):
         return method
 
     monkeypatch.setattr(cpu, "choose", force)
-    for seed in range(100, 103 if method in (bands, overlaps) else 108):
+    for seed in range(100, 103 if method in (bands, overlaps, pairs) else 108):
         case = random_conv(seed, **needs)
         y = reference.conv(case.x, case.w, **case.options)
         (dy,) = normal(seed + 1, y.shape)
@@ -91,7 +93,9 @@ def test_real_layers_reach_every_method(monkeypatch):
     choose, used = cpu.choose, set()
     monkeypatch.setattr(cpu, "choose", lambda *problem: used.add(method := choose(*problem)) or method)
     jax.clear_caches()
-    rare = [layer for layer in slow_on_cpu_layers() if layer.name in ("blur_colour", "atrous_24")]
+    rare = [
+        layer for layer in slow_on_cpu_layers() if layer.name in ("audio_stereo", "atrous_24", "groups_of_2")
+    ]
     for layer in [*listed_layers(), *rare, Layer("narrow 3-D", 1, 8, 8, (16, 16, 16), 3)]:
         operator = functools.partial(ops.conv_transpose if layer.transposed else ops.conv, **layer.options)
         shapes = (layer.batch, layer.in_channels, *layer.size), layer.weight_shape
@@ -117,7 +121,7 @@ def test_float32_accuracy_of_a_wide_layer(precision, tolerance, size, kernel, st
     assert_close(found, expected, tolerance)
 
 
-@pytest.mark.parametrize("channels", [1, 2])
+@pytest.mark.parametrize("channels", [1, 2, 3])
 @pytest.mark.parametrize("operator", [ops.conv, ops.conv_transpose])
 def test_nan_stays_in_its_example_and_its_group(operator, channels):
     x, w = normal(0, (2, 4 * channels, 6, 6), (4 * channels, channels, 3, 3), dtype="float32")

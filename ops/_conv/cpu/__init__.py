@@ -26,8 +26,9 @@ def solve(problem: Problem, lhs: Array, rhs: Array) -> Array:
     if problem.geometry.is_pointwise:
         return from_any_shape(lhs, rhs)
     # As tables, transposed operands are copied once, not by each map. `blocks` copies as it slices.
+    # Left to itself, XLA moves the reshape into the branch, and copies on both sides of it.
     if problem.geometry.groups == 1 or problem.group_channels(lhs.shape, rhs.shape) == (1, 1):
-        lhs, rhs = rows.table(lhs), rows.table(rhs)
+        lhs, rhs = xla.as_written(rows.table(lhs)), xla.as_written(rows.table(rhs))
     return xla.unfused(from_any_shape, lhs, rhs)
 
 

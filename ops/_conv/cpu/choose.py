@@ -8,7 +8,7 @@ from jax import lax
 from ..._core import xla
 from .. import stock
 from ..geometry import Geometry, Map, Problem
-from . import abreast, bands, blocks, depthwise, mirror, overlaps, patches, phases, pointwise, winograd
+from . import abreast, bands, blocks, depthwise, mirror, overlaps, pairs, patches, phases, pointwise, winograd
 
 # With this many inputs and few cells, reading the weights is the cost, and `patches` reads them once.
 WIDE_INPUTS = 64
@@ -19,6 +19,9 @@ WINOGRAD_SHARE_OF_WEIGHT_GRAD = 0.7
 # A product per tap pays below this share of a direct method's multiplications, or half of it where copying
 # the weights counts. Each tap is compiled apart, so they must be few.
 OVERLAPS_SHARE, OVERLAPS_TAPS = 0.5, 9
+# Up to this many pairs of an input and an output to a group, copying x for each beats multiplying zeros.
+# A stride leaves fewer products to repay the copies.
+MAX_PAIRS = 8
 # A row of at most this many channels does not fill a vector, so adding it to an image is slow.
 VECTOR_CHANNELS = 8
 # A row of this many channels is long enough to gather quickly.
@@ -41,6 +44,8 @@ def choose(problem: Problem, batch: int, inputs: int, outputs: int) -> ModuleTyp
         return mirror if which is Map.INPUT_GRAD else overlaps
     if little_reuse:
         return patches
+    if _has_few_pairs(geometry, inputs, outputs):
+        return pairs
     # A weight gradient gathers x at every tap, so x had better be the narrower operand.
     better_backwards = which is Map.INPUT_GRAD or (which is Map.WEIGHT_GRAD and inputs > outputs)
     if better_backwards and not geometry.is_strided:
@@ -64,6 +69,12 @@ def _mostly_meets_padding(geometry: Geometry, share: float) -> bool:
         return False
     few_taps = math.prod(map(len, overlaps.per_axis(geometry))) <= OVERLAPS_TAPS
     return few_taps and overlaps.relative_cost(geometry) < share
+
+
+def _has_few_pairs(geometry: Geometry, inputs: int, outputs: int) -> bool:
+    if geometry.groups == 1 or geometry.taps == 1:
+        return False
+    return 1 < inputs * outputs <= MAX_PAIRS and outputs * math.prod(geometry.stride) <= 2 * MAX_PAIRS
 
 
 def _has_little_reuse(geometry: Geometry, batch: int, inputs: int, outputs: int) -> bool:
