@@ -11,7 +11,7 @@ from .._core import checks
 from .._core.checks import Ints
 from .._core.halo import Cut, on_parts
 from .._core.layout import Layout
-from .._core.sharding import auto_sharded, spec_of
+from .._core.sharding import auto_sharded, on_each_device, spec_of
 from .._core.window import require_cells
 from .runs import Map
 from .split import Operator, is_global, pool_part, pool_whole
@@ -47,4 +47,4 @@ def run(operator: Operator, map: Map, layout: Layout, x: Array, cuts: tuple[Cut,
         return on_parts(compute, cuts, layout, x, joins=joins)
     whole = layout.spatial_size(tuple(range(x.ndim)))
     spec = PartitionSpec(*(None if axis in whole else names for axis, names in enumerate(spec_of(x))))
-    return auto_sharded(compute, spec, x)
+    return on_each_device(compute, [spec], spec, x) if any(spec) else auto_sharded(compute, spec, x)
