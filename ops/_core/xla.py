@@ -37,8 +37,8 @@ def lasting(add_jvp: Callable[[Function], Function], function: Function) -> Func
 def as_written(array: Array) -> Array:
     """Keeps the operation that made `array` from being merged with the one that uses it.
 
-    All versions. XLA folds a transpose into a product or a reversal into another, also where it has a
-    quicker kernel for the form that was written.
+    All versions. XLA folds a transpose into a product, padding into a convolution or a reversal into
+    another, also where it has a quicker kernel for the form that was written.
     """
     return lax.optimization_barrier(array)
 

@@ -103,9 +103,7 @@ def _gradients(
         return array.sum(cells, r.dtype, keepdims=True)
 
     def over_cells(left: Array, right: Array) -> Array:
-        return jnp.tensordot(
-            left, right, (cells, cells), precision=options.precision, preferred_element_type=r.dtype
-        )
+        return lax.dot_general(left, right, ((cells, cells), ((), ())), options.precision, r.dtype)
 
     def per_cell(left: Array, matrix: Array) -> Array:
         return jnp.tensordot(left, matrix, 1, precision=options.precision)

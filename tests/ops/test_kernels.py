@@ -187,3 +187,17 @@ def test_pmap_and_higher_orders_stay_on_the_tuned_kernels():
 
     program = jax.pmap(jax.grad(penalty, 1)).lower(*normal(0, (4, 2, 4, 5, 5), (4, 4, 1, 3, 3))).as_text()
     assert "gather" in program and "stablehlo.convolution" not in program
+
+
+def test_the_barriers_keep_scratch_memory_small():
+    """Three layers need six images. Without `xla.unshared` or `xla.unfused`, they take eight."""
+
+    def stack(x, w):
+        for _ in range(3):
+            x = ops.conv(x, w, padding=1, layout="NHWC", kernel_layout="HWIO")
+            x = ops.batch_norm(x, training=True, layout="NHWC")[0]
+        return x
+
+    x, w = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((16, 32, 32, 64), (3, 3, 64, 64)))
+    program = jax.jit(functools.partial(value_and_grads, stack)).lower((x, w), x).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 6.5 * 4 * x.size

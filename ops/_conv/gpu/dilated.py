@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.checks import Ints
-from . import stock
-from .geometry import Geometry, Map, Problem
+from ..._core.checks import Ints
+from ..geometry import Geometry, Map, Problem
+from . import cudnn
 
 
 class _Phase(NamedTuple):
@@ -35,7 +35,7 @@ def _input_grad(problem: Problem, dy: Array, w: Array) -> Array:
     by_phase = dict.fromkeys(np.ndindex(*geometry.stride), nothing)
     for phase in _phases(geometry):
         taps = lax.slice(w, (*phase.first_tap, 0, 0), w.shape, (*phase.tap_step, 1, 1))
-        by_phase[phase.remainders] = stock.input_grad(dy, taps, phase.geometry, problem.precision)
+        by_phase[phase.remainders] = cudnn.solve(problem._replace(geometry=phase.geometry), dy, taps)
     parts = list(by_phase.values())
     for axis, stride in reversed(list(enumerate(geometry.stride, 2))):
         parts = [jnp.stack(parts[i : i + stride], axis) for i in range(0, len(parts), stride)]
@@ -50,7 +50,7 @@ def _weight_grad(problem: Problem, x: Array, dy: Array) -> Array:
         if all(r < size for r, size in zip(phase.remainders, geometry.input_size)):
             cells = lax.slice(x, (0, *phase.remainders, 0), x.shape, (1, *geometry.stride, 1))
             own = dataclasses.replace(phase.geometry, input_size=cells.shape[1:-1])
-            dw = stock.weight_grad(cells, dy, own, problem.precision)
+            dw = cudnn.solve(problem._replace(geometry=own), cells, dy)
             for tap in np.ndindex(*own.kernel_size):
                 by_tap[tuple(np.multiply(tap, phase.tap_step) + phase.first_tap)] = dw[tap]
     return jnp.stack(list(by_tap.values())).reshape(problem.result_shape(x.shape, dy.shape))
