@@ -100,3 +100,11 @@ def test_integers_are_copied_exactly(platform):
     assert ops.max_pool(x, 2, padding=1, layout="CL").tolist() == [[-(2**31), 2**30 + 1]]
     assert ops.resize(x, scale=2, layout="CL").tolist() == x.repeat(2, 1).tolist()
     assert ops.resize(x > 0, 2, layout="CL").tolist() == [[False, True]]
+
+
+def test_an_infinity_reaches_only_its_filters_and_takes_their_signs(platform, x64):
+    x = np.zeros((1, 12))
+    x[0, 5] = np.inf
+    weights = reference.resize_matrix(12, 24, "cubic")[:, 5]
+    expected = np.where(weights == 0, 0, np.copysign(np.inf, weights))
+    np.testing.assert_array_equal(ops.resize(x, 24, method="cubic", layout="CL")[0], expected)
