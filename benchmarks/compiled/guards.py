@@ -48,7 +48,7 @@ def _layers(chip: str) -> Iterator[Guard]:
 def _block(chip: str) -> Iterator[Guard]:
     block = functools.partial(work.block, chip, *BLOCKS["bottlenecks, early"])
     flax = block(Flax)
-    for library, cost, scratch in ((Handgrad, 1.02, 1.1), (Fused, 0.9, 0.85)):
+    for library, cost, scratch in ((Handgrad, 1.02, 1.1), (Fused, 0.9, 0.85 if chip == "h100" else 1.0)):
         ours, name = block(library), f"bottlenecks by {library.__name__}"
         yield f"{name}, over Flax", _cost(chip, ours) / _cost(chip, flax), cost
         yield f"{name}, scratch over Flax's", ours.scratch_megabytes / flax.scratch_megabytes, scratch

@@ -91,7 +91,7 @@ def plan_for(equation: Any) -> Plan | None:
         or not all(isinstance(n, int) and n > 0 for aval in avals for n in aval.shape)
         or any(aval.sharding.mesh.explicit_axes for aval in avals)
         or jnp.promote_types(lhs.dtype, rhs.dtype) != lhs.dtype
-        or jnp.promote_types(lhs.dtype, out.dtype) != out.dtype
+        or out.dtype != lhs.dtype  # lax keeps such a call on a chip's 16-bit units
     ):
         return None
     return _match(params, sizes, out.dtype)

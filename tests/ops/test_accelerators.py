@@ -90,5 +90,5 @@ def test_no_loop_no_branch_on_a_gpu_and_small_products_at_full_precision(platfor
     shapes = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((4, 8, 33), (32, 8, 1), (8, 2, 3))]
     text = lowered(jax.grad(loss, (0, 1, 2)), *shapes, platform=platform)
     assert "stablehlo.while" not in text and ("stablehlo.case" in text) == (platform == "tpu")
-    wide_products = [line for line in text.splitlines() if "dot_general" in line and "bf16" not in line]
-    assert wide_products and all("HIGHEST" in line for line in wide_products)
+    small = [line for line in text.splitlines() if "dot_general" in line and "x16x" not in line]  # no cells
+    assert small and all("HIGHEST" in line for line in small)
