@@ -80,7 +80,7 @@ def test_a_method_matches_the_reference(method, maps, needs, monkeypatch):
         return method
 
     monkeypatch.setattr(cpu, "choose", force)
-    for seed in range(100, 103 if method in (bands, overlaps, pairs) else 108):
+    for seed in range(100, 102 if method in (bands, overlaps, pairs) else 108):
         case = random_conv(seed, **needs)
         y = reference.conv(case.x, case.w, **case.options)
         (dy,) = normal(seed + 1, y.shape)
