@@ -22,10 +22,11 @@ class Case(NamedTuple):
     expected: Callable[..., Any]  # (*arrays, dy) -> the value, then each array's gradient
     shapes: list[tuple[int, ...]]
     mean: float = 0  # of the first array in float32
+    distinct: bool = False  # the cells of each channel, since a TPU may settle a tie otherwise
 
 
 def rows(small: bool) -> Iterator[tuple[str, Callable[[], list[str]]]]:
-    cases = dict(_convolutions()) | dict(_norms()) | dict(_losses())
+    cases = dict(_convolutions()) | dict(_norms()) | dict(_images()) | dict(_losses())
     first_of_each = {name.partition(",")[0]: name for name in reversed(cases)}.values()
     for name, case in cases.items():
         if not small or name in first_of_each:
@@ -42,6 +43,8 @@ def _errors(name: str, case: Case) -> list[str]:
 
     def error(dtype: str) -> float:
         first, *others = (random.standard_normal(shape) for shape in case.shapes)
+        if case.distinct:  # small integers are exact in bfloat16
+            first = first.reshape(*first.shape[:2], -1).argsort().reshape(first.shape)
         arrays = [a.astype(jnp.dtype(dtype)) for a in (first + case.mean * (dtype == "float32"), *others)]
         dy = random.standard_normal(jax.eval_shape(case.operator, *arrays).shape).astype(arrays[0].dtype)
         with jax.default_matmul_precision("highest" if dtype == "float32" else None):
@@ -154,3 +157,40 @@ def _losses() -> Iterator[tuple[str, Case]]:
     from_logits = functools.partial(ops.binary_cross_entropy_with_logits, target=target, reduction="none")
     yield "binary_cross_entropy_with_logits", Case(from_logits, expected, [(100,)])
     yield "binary_cross_entropy", Case(from_probabilities, expected, [(100,)])
+
+
+def _images() -> Iterator[tuple[str, Case]]:
+    size = (11, 14)
+    shape = (2, 8, *size)
+
+    def of_pool(kind: str, windows: list[Any]) -> Callable[..., Any]:
+        return lambda x, dy: reference.pool(x, dy, windows, kind)
+
+    sliding = [reference.sliding_cells(n, 3, 2, (1, 1)) for n in size]
+    adaptive = [reference.adaptive_cells(n, 4) for n in size]
+    for kind, pool, adaptive_pool in (
+        ("max", ops.max_pool, ops.adaptive_max_pool),
+        ("avg", ops.avg_pool, ops.adaptive_avg_pool),
+    ):
+        operator = functools.partial(pool, window=3, stride=2, padding=1)
+        yield pool.__name__, Case(operator, of_pool(kind, sliding), [shape], distinct=True)
+        operator = functools.partial(adaptive_pool, output_size=4)
+        yield adaptive_pool.__name__, Case(operator, of_pool(kind, adaptive), [shape], distinct=True)
+
+    def of_resize(method: str, x: Any, dy: Any) -> Any:
+        rows, columns = (reference.resize_matrix(n, 24, method) for n in size)
+        return rows @ x @ columns.T, rows.T @ dy @ columns
+
+    for method in ("nearest", "linear", "cubic"):
+        operator = functools.partial(ops.resize, size=24, method=method)
+        yield f"resize, {method}", Case(operator, functools.partial(of_resize, method), [shape])
+
+    def of_groups(groups: int, x: Any, scale: Any, bias: Any, dy: Any) -> Any:
+        return reference.group_norm(x, groups, scale, bias, dy)
+
+    shapes = [shape, (8,), (8,)]
+    yield (
+        "group_norm",
+        Case(lambda x, *a: ops.group_norm(x, 4, *a), functools.partial(of_groups, 4), shapes, 1e4),
+    )
+    yield "instance_norm", Case(ops.instance_norm, functools.partial(of_groups, 8), shapes, 1e4)
