@@ -9,6 +9,7 @@ os.environ |= {
     "JAX_PLATFORMS": "cpu",
     "XLA_FLAGS": os.environ.get("XLA_FLAGS", "") + " --xla_gpu_autotune_level=0",  # there is nothing to time
     "TPU_SKIP_MDS_QUERY": "1",  # or libtpu asks a cloud's metadata server about its host
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # no chip is claimed, so processes need not take turns
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
     "TPU_WORKER_HOSTNAMES": "localhost",
     "TF_CPP_MIN_LOG_LEVEL": "3",

@@ -22,7 +22,7 @@ LAYERS = {
     "stride and dilation, with a factor": ("cuda", 2, 3, 3, {"stride": 4, "dilation": 2, "padding": (1, 2)}),
     "strided depthwise": ("cuda", 1, 1, 5, {"stride": 2, "padding": (3, 2), "groups": 3}),
     "narrow groups, in one block": ("tpu", 2, 3, 3, {"stride": 2, "padding": (1, 1), "groups": 4}),
-    "narrow groups, in several": ("tpu", 40, 2, 2, {"padding": (1, 0), "groups": 6}),
+    "narrow groups, in several": ("tpu", 60, 2, 2, {"padding": (1, 0), "groups": 4}),
 }
 
 
