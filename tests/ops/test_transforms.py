@@ -149,6 +149,12 @@ def test_the_hand_written_rule_is_what_runs(operator, monkeypatch):
             monkeypatch.setattr(
                 rule, "bwd", lambda *a, bwd=rule.bwd: jax.tree.map(lambda part: 0 * part, bwd(*a))
             )
+    if operator.ours is folded:  # whose products with the gain are plain ones
+        operator = operator._replace(
+            ours=lambda x, v: ops.fold_batch_norm(
+                jnp.ones((11, 1, 1)), None, x[:, 0, 0], None, (jnp.ones(11), x[:, 0, 1] ** 2)
+            )
+        )
     # Shapes that no other test uses, so that no traced rule is shared with them.
     x, w = operator.arguments()
     x = jnp.concatenate([x, x, x[:3]])
