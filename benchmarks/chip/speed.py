@@ -41,7 +41,8 @@ def layers(small: bool) -> Iterator[Row]:
 def blocks(small: bool) -> Iterator[Row]:
     tiny = {"tiny bottleneck": (functools.partial(bottleneck, width=4), (4, 6, 6, 16))}
     for name, case in (tiny if small else BLOCKS).items():
-        yield name, functools.partial(_step, name, *case, tolerance=0.3, also_apart="bottleneck" in name)
+        # In bfloat16, each library's update is up to a fifth away from float32's.
+        yield name, functools.partial(_step, name, *case, tolerance=0.5, also_apart="bottleneck" in name)
 
 
 def networks(small: bool) -> Iterator[Row]:
