@@ -1,7 +1,7 @@
 """Means and variances that survive a large mean, an outlier and a wide range, on one device or many.
 
-Each platform has its own cheapest way to be exact. All weigh a term before they sum it, so that a sum
-overflows only if its result would.
+Each platform has its own cheapest way to be exact. Against overflow, the CPU weighs each term before it sums
+them, the GPU sums only short chunks, and the TPU checks its sums.
 """
 
 import functools
