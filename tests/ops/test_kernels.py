@@ -238,3 +238,12 @@ def test_the_barriers_keep_scratch_memory_small(layers, activation, images):
     x, w = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((16, 32, 32, 64), (3, 3, 64, 64)))
     program = jax.jit(functools.partial(value_and_grads, stack)).lower((x, w), x).compile()
     assert program.memory_analysis().temp_size_in_bytes < images * 4 * x.size
+
+
+@pytest.mark.parametrize(("groups", "channels"), [(13, 8), (17, 4), (21, 4), (25, 8)])
+def test_every_group_is_computed_where_blocks_do_not_divide_them(groups, channels):
+    options = {"stride": [1, 1], "padding": [(1, 1)] * 2, "dilation": [1, 1], "groups": groups}
+    image = (2, groups * channels, 6, 6)
+    x, w, dy = normal(0, image, (groups * channels, channels, 3, 3), image, dtype="float32")
+    found = value_and_grads(functools.partial(ops.conv, **options), (x, w), dy)
+    assert_close(found, (reference.conv(x, w, **options), reference.conv_grads(x, w, dy, **options)), 1e-5)

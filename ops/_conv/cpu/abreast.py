@@ -31,15 +31,15 @@ def forward(x: Array, w: Array, geometry: Geometry) -> Array:
     height = _strip_height(out_height, min(planes * out_height, room) // wanted)
     strips = _of_strips(geometry, height)
 
-    def step(start: Array, numbers: Array, _: Array, y: Array) -> Array:
-        length, reach = len(numbers), strips.kernel_size[-1]
-        sources = rows.window_rows(numbers, strips).reshape(length, depth.taps, reach).transpose(2, 0, 1)
-        tile = rows.take(lines, sources).reshape(reach, length, depth.taps, width, -1).swapaxes(2, 3)
-        tile = jnp.pad(tile, [(0, 0), (0, 0), (0, pitch * stride - width), (0, 0), (0, 0)])
+    def step(tile: tiles.Tile, y: Array) -> Array:
+        length, reach = tile.length, strips.kernel_size[-1]
+        sources = rows.window_rows(tile.numbers, strips).reshape(length, depth.taps, reach).transpose(2, 0, 1)
+        image = rows.take(lines, sources).reshape(reach, length, depth.taps, width, -1).swapaxes(2, 3)
+        image = jnp.pad(image, [(0, 0), (0, 0), (0, pitch * stride - width), (0, 0), (0, 0)])
         sizes = (reach, length * pitch * stride), (height, length * pitch)
         wide = dataclasses.replace(plane, input_size=sizes[0], output_size=sizes[1], low=(0, plane.low[1]))
-        tile = direct.forward(tile.reshape(1, *wide.input_size, -1), w, wide)
-        return tiles.put(y, start, tile.reshape(height, length, -1)[..., : y.shape[-1]].swapaxes(0, 1))
+        image = direct.forward(image.reshape(1, *wide.input_size, -1), w, wide)
+        return tile.put(y, image.reshape(height, length, -1)[..., : y.shape[-1]].swapaxes(0, 1))
 
     y = jnp.zeros((planes * out_height // height, height, out_width * w.shape[-1]), x.dtype)
     y = tiles.for_each(len(y), max(room // height, wanted), step, y)

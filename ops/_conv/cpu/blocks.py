@@ -15,24 +15,20 @@ def solve(problem: Problem, lhs: Array, rhs: Array, dense: Solver) -> Array:
     groups, shape = problem.geometry.groups, problem.result_shape(lhs.shape, rhs.shape)
     inputs, outputs = problem.group_channels(lhs.shape, rhs.shape)
     about = min(NARROW_SIDE // min(inputs, outputs), WIDE_SIDE // max(inputs, outputs))
-    merged = 1 if bands.pays(problem, inputs, outputs) else tiles.even_length(groups, about)
-    block = problem.with_groups(1)
-
-    def read(is_weight: bool, array: Array, first: Array) -> Array:
-        width = array.shape[-1] // groups
-        part = tiles.get(array, first * width, merged * width, axis=array.ndim - 1)
-        return diagonal.spread(part, merged, merged) if is_weight else part
+    about = 1 if bands.pays(problem, inputs, outputs) else about
+    is_weight_grad = problem.map is Map.WEIGHT_GRAD
 
     def loop(lhs: Array, rhs: Array) -> Array:
-        def step(first: Array, _: Array, __: Array, result: Array) -> Array:
-            part = dense(block, read(False, lhs, first), read(problem.map is not Map.WEIGHT_GRAD, rhs, first))
-            if problem.map is Map.WEIGHT_GRAD:
-                part = diagonal.collect(part, merged, merged)
-            return tiles.put(result, first * (shape[-1] // groups), part, axis=len(shape) - 1)
+        def step(tile: tiles.Tile, result: Array) -> Array:
+            left, right = (tile.get(array, -1, array.shape[-1] // groups) for array in (lhs, rhs))
+            right = right if is_weight_grad else diagonal.spread(right, tile.length, tile.length)
+            part = dense(problem.with_groups(1), left, right)
+            part = diagonal.collect(part, tile.length, tile.length) if is_weight_grad else part
+            return tile.put(result, part, -1, shape[-1] // groups)
 
-        return tiles.for_each(groups, merged, step, jnp.zeros(shape, lhs.dtype))
+        return tiles.for_each(groups, about, step, jnp.zeros(shape, lhs.dtype))
 
-    if merged == 1 or problem.map is Map.WEIGHT_GRAD:
+    if about <= 1 or is_weight_grad:
         return loop(lhs, rhs)
     return lax.cond(
         jnp.isfinite(lhs.sum()), loop, lambda *operands: stock.solve(problem, *operands), lhs, rhs

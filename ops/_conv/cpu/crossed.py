@@ -29,10 +29,10 @@ def weight_grad(x: Array, dy: Array, geometry: Geometry) -> Array:
     of_dy = _along_last_axis(geometry.mirrored(), cells)
     count, shape = len(x) * math.prod(cells), (of_x.taps * x.shape[-1], last * dy.shape[-1])
 
-    def step(start: Array, numbers: Array, fresh: Array, dw: Array) -> Array:
-        left = rows.take_unfused(rows.table(x), rows.fresh_window_rows(numbers, fresh, of_x))
-        right = rows.take_unfused(rows.table(dy), rows.window_rows(numbers, of_dy))
-        return dw + left.reshape(len(numbers), -1).T @ right.reshape(len(numbers), -1)
+    def step(tile: tiles.Tile, dw: Array) -> Array:
+        left = rows.take_unfused(rows.table(x), rows.fresh_window_rows(tile, of_x))
+        right = rows.take_unfused(rows.table(dy), rows.window_rows(tile.numbers, of_dy))
+        return dw + left.reshape(tile.length, -1).T @ right.reshape(tile.length, -1)
 
     dw = tiles.for_each(count, tiles.length_for(sum(shape) // 2, 1), step, jnp.zeros(shape, x.dtype))
     return jnp.flip(dw.reshape(*others, x.shape[-1], last, -1), -2).swapaxes(-2, -3)

@@ -42,10 +42,10 @@ def forward(x: Array, w: Array, geometry: Geometry) -> Array:
         chains = (functools.reduce(jnp.add, terms[first::CHAINS]) for first in range(min(CHAINS, len(terms))))
         return functools.reduce(jnp.add, chains)
 
-    def step(start: Array, numbers: Array, _: Array, y: Array) -> Array:
+    def step(tile: tiles.Tile, y: Array) -> Array:
         pad = functools.partial(to_lanes, list(zip(geometry.low, geometry.high)))
-        tile = xla.unfused(lambda x, start: pad(tiles.get(x, start, len(numbers))), x, start)
-        return tiles.put(y, start, xla.unfused(from_lanes, xla.unfused(products, tile, weights)))
+        images = xla.unfused(lambda x, start: pad(tile._replace(start=start).get(x)), x, tile.start)
+        return tile.put(y, xla.unfused(from_lanes, xla.unfused(products, images, weights)))
 
     weights = xla.unfused(functools.partial(to_lanes, [(0, 0)] * geometry.rank), w)
     y = jnp.zeros((len(x), *geometry.output_size, w.shape[-1]), x.dtype)

@@ -26,8 +26,8 @@ MAX_RUN_CHANNELS = 4
 def forward(x: Array, w: Array, geometry: Geometry) -> Array:
     shape, patches_at = (len(x), *geometry.output_size, w.shape[-1]), _gatherer(x, geometry)
 
-    def step(start: Array, numbers: Array, _: Array, y: Array) -> Array:
-        return tiles.put(y, start, patches_at(numbers) @ rows.table(w))
+    def step(tile: tiles.Tile, y: Array) -> Array:
+        return tile.put(y, patches_at(tile.numbers) @ rows.table(w))
 
     y = rows.table(jnp.zeros(shape, x.dtype))
     return tiles.for_each(len(y), _tile_rows(*rows.table(w).shape), step, y).reshape(shape)
@@ -37,10 +37,8 @@ def input_grad(dy: Array, w: Array, geometry: Geometry) -> Array:
     shape = (len(dy), *geometry.input_size, w.shape[-2])
     dy, w = rows.table(dy), rows.table(w)
 
-    def step(start: Array, numbers: Array, fresh: Array, dx: Array) -> Array:
-        return rows.add_at(
-            dx, rows.fresh_window_rows(numbers, fresh, geometry), tiles.get(dy, start, len(numbers)) @ w.T
-        )
+    def step(tile: tiles.Tile, dx: Array) -> Array:
+        return rows.add_at(dx, rows.fresh_window_rows(tile, geometry), tile.get(dy) @ w.T)
 
     dx = rows.table(jnp.zeros(shape, dy.dtype))
     return tiles.for_each(len(dy), _tile_rows(*w.shape), step, dx).reshape(shape)
@@ -52,12 +50,12 @@ def weight_grad(x: Array, dy: Array, geometry: Geometry) -> Array:
     # XLA copies whatever is transposed: either the patches, or dy and then dw.
     transposed = len(dy) > 2 * dy.shape[1]
 
-    def step(start: Array, numbers: Array, fresh: Array, dw: Array) -> Array:
-        patches, tile = patches_at(numbers), jnp.where(fresh[:, None], tiles.get(dy, start, len(numbers)), 0)
+    def step(tile: tiles.Tile, dw: Array) -> Array:
+        patches, part = patches_at(tile.numbers), jnp.where(tile.fresh[:, None], tile.get(dy), 0)
         if not transposed:
-            return dw + patches.T @ tile
+            return dw + patches.T @ part
         # A wide product repays a real transpose, which gets it XLA's quicker kernel.
-        return dw + (xla.as_written(tile.T) if dy.shape[1] >= 128 else tile.T) @ patches
+        return dw + (xla.as_written(part.T) if dy.shape[1] >= 128 else part.T) @ patches
 
     dw = jnp.zeros(shape[::-1] if transposed else shape, x.dtype)
     dw = tiles.for_each(len(dy), _tile_rows(*shape), step, dw)

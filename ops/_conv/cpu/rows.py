@@ -14,6 +14,7 @@ from jax import Array, lax
 from ..._core import xla
 from ..._core.checks import Ints
 from ..geometry import Geometry
+from .tiles import Tile
 
 OUTSIDE = -1
 
@@ -54,8 +55,8 @@ def window_rows(cells: Array, geometry: Geometry) -> Array:
     return source_row(*unravel(cells[:, None], geometry.output_size), list(taps), geometry)
 
 
-def fresh_window_rows(cells: Array, fresh: Array, geometry: Geometry) -> Array:
-    return jnp.where(fresh[:, None], window_rows(cells, geometry), OUTSIDE)
+def fresh_window_rows(tile: Tile, geometry: Geometry) -> Array:
+    return jnp.where(tile.fresh[:, None], window_rows(tile.numbers, geometry), OUTSIDE)
 
 
 def take_clamped(table: Array, rows: Array) -> Array:

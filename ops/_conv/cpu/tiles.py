@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,12 +13,23 @@ TILE_ELEMENTS = 1 << 19
 MAX_TILE_ELEMENTS = 1 << 23
 
 
-def get(array: Array, start: Array, length: int, axis: int = 0) -> Array:
-    return lax.dynamic_slice_in_dim(array, start, length, axis, allow_negative_indices=False)
+class Tile(NamedTuple):
+    """A run of items. Only `for_each` settles its length, and only the tile reads or writes its items."""
 
+    start: Array
+    length: int
+    numbers: Array
+    fresh: Array  # false for the items that an earlier tile had
 
-def put(array: Array, start: Array, tile: Array, axis: int = 0) -> Array:
-    return lax.dynamic_update_slice_in_dim(array, tile, start, axis, allow_negative_indices=False)
+    def get(self, array: Array, axis: int = 0, width: int = 1) -> Array:
+        """Its items, each of which is `width` entries along the axis."""
+        start, length = self.start * width, self.length * width
+        return lax.dynamic_slice_in_dim(array, start, length, axis % array.ndim, allow_negative_indices=False)
+
+    def put(self, array: Array, items: Array, axis: int = 0, width: int = 1) -> Array:
+        assert items.shape[axis] == self.length * width
+        start, axis = self.start * width, axis % array.ndim
+        return lax.dynamic_update_slice_in_dim(array, items, start, axis, allow_negative_indices=False)
 
 
 def length_for(width: int, wanted: int) -> int:
@@ -26,25 +37,20 @@ def length_for(width: int, wanted: int) -> int:
     return min(max(TILE_ELEMENTS // width, wanted), MAX_TILE_ELEMENTS // width)
 
 
-def even_length(count: int, about: int) -> int:
-    """The length near `about` that splits `count` most evenly."""
-    return math.ceil(count / max(round(count / max(about, 1)), 1))
+def for_each(count: int, about: int, step: Callable[[Tile, Any], Any], state: Any) -> Any:
+    """Folds `step(tile, state)` over tiles of the one length near `about` that splits `count` most evenly.
 
-
-def for_each(cells: int, about: int, step: Callable[[Array, Array, Array, Any], Any], state: Any) -> Any:
-    """Folds `step(start, cell numbers, fresh, state)` over tiles of one length near `about`.
-
-    The last tile moves back so that it fits; `fresh` is false for the cells that it repeats.
+    The last tile moves back so that it fits.
     """
-    length = even_length(cells, about)
+    length = math.ceil(count / max(round(count / max(about, 1)), 1))
 
     def body(index: Array, state: Any) -> Any:
-        start = jnp.minimum(index * length, cells - length)
+        start = jnp.minimum(index * length, count - length)
         numbers = start + lax.iota(np.int32, length)
-        fresh = numbers >= index * length if cells % length else jnp.ones(length, bool)
-        return step(start, numbers, fresh, state)
+        fresh = numbers >= index * length if count % length else jnp.ones(length, bool)
+        return step(Tile(start, length, numbers, fresh), state)
 
-    return repeat(math.ceil(cells / length), body, state)
+    return repeat(math.ceil(count / length), body, state)
 
 
 def repeat(count: int, body: Callable[[Array, Any], Any], state: Any) -> Any:

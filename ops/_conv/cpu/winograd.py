@@ -82,8 +82,8 @@ def forward(x: Array, w: Array, geometry: Geometry) -> Array:
     cut = plan(geometry, len(x), *w.shape[-2:])
     (of_x, _, of_y), weights = _transforms(cut.axes, x.dtype), _evaluate_weights(w, cut)
 
-    def step(start: Array, numbers: Array, fresh: Array, y: Array) -> Array:
-        x_rows, y_rows = _rows(numbers, fresh, cut)
+    def step(tile: tiles.Tile, y: Array) -> Array:
+        x_rows, y_rows = _rows(tile, cut)
         return _add_transposed(y, of_y, y_rows, _evaluate(x, of_x, x_rows) @ weights)
 
     y = jnp.zeros((len(x), *geometry.output_size, w.shape[-1]), x.dtype)
@@ -94,8 +94,8 @@ def input_grad(dy: Array, w: Array, geometry: Geometry) -> Array:
     cut = plan(geometry, len(dy), *w.shape[-2:])
     (of_x, _, of_y), weights = _transforms(cut.axes, dy.dtype), _evaluate_weights(w, cut)
 
-    def step(start: Array, numbers: Array, fresh: Array, dx: Array) -> Array:
-        x_rows, y_rows = _rows(numbers, fresh, cut)
+    def step(tile: tiles.Tile, dx: Array) -> Array:
+        x_rows, y_rows = _rows(tile, cut)
         return _add_transposed(dx, of_x, x_rows, _evaluate(dy, of_y, y_rows) @ weights.mT)
 
     dx = jnp.zeros((len(dy), *geometry.input_size, w.shape[-2]), dy.dtype)
@@ -106,8 +106,8 @@ def weight_grad(x: Array, dy: Array, geometry: Geometry) -> Array:
     cut = plan(geometry, len(x), x.shape[-1], dy.shape[-1])
     (of_x, of_w, of_y), taps = _transforms(cut.axes, x.dtype), _taps(cut)
 
-    def step(start: Array, numbers: Array, fresh: Array, sums: Array) -> Array:
-        x_rows, y_rows = _rows(numbers, fresh, cut)
+    def step(tile: tiles.Tile, sums: Array) -> Array:
+        x_rows, y_rows = _rows(tile, cut)
         return sums + _evaluate(x, of_x, x_rows).mT @ _evaluate(dy, of_y, y_rows)
 
     sums = jnp.zeros((len(of_x), taps.shape[1] * x.shape[-1], dy.shape[-1]), x.dtype)
@@ -165,10 +165,10 @@ def _axes(geometry: Geometry, most_points: int) -> tuple[_Axis, ...]:
     return tuple(best(*axis, points if index in transformed else 1) for index, axis in enumerate(axes))
 
 
-def _rows(numbers: Array, fresh: Array, cut: _Plan) -> tuple[Array, Array]:
+def _rows(tile: tiles.Tile, cut: _Plan) -> tuple[Array, Array]:
     """The rows of x `(points, blocks, pieces)` and of y `(cells, blocks, 1)` that these blocks touch."""
     geometry, axes = cut.geometry, cut.axes
-    image, place = rows.unravel(numbers[None, :, None], tuple(n for axis in axes for n in axis.grid))
+    image, place = rows.unravel(tile.numbers[None, :, None], tuple(n for axis in axes for n in axis.grid))
 
     def cells(sides: Iterable[int]) -> list[Array]:
         parts = zip(axes, place[::2], place[1::2], _grid(map(range, sides)), geometry.dilation)
@@ -177,7 +177,7 @@ def _rows(numbers: Array, fresh: Array, cut: _Plan) -> tuple[Array, Array]:
     starts = list(_grid(axis.starts for axis in axes)[:, None, None])
     x_rows = rows.source_row(image, cells(axis.points for axis in axes), starts, geometry)
     y_rows = rows.ravel(image, cells(axis.block for axis in axes), geometry.output_size)
-    fresh = fresh[None, :, None]
+    fresh = tile.fresh[None, :, None]
     return jnp.where(fresh, x_rows, rows.OUTSIDE), jnp.where(fresh, y_rows, rows.OUTSIDE)
 
 
