@@ -51,8 +51,6 @@ class Library:
 
 
 class Handgrad(Library):
-    """Separate calls of `conv` and `sync_batch_norm`, as users write them."""
-
     kernel_layout: str | None = "HWIO"
 
     def conv(self, x: Any, width: int, k: int, stride: int = 1, groups: int = 1) -> Any:
@@ -62,24 +60,14 @@ class Handgrad(Library):
         return ops.conv_transpose(x, next(self.weights)[::-1, ::-1], **self._options(x, k, 2, 1))
 
     def norm(self, x: Any) -> Any:
-        return self._normalise(ops.sync_batch_norm, x, layout=self.layout)
-
-    def _normalise(self, operator: Any, *operands: Any, **options: Any) -> Any:
-        arrays = *operands, *next(self.weights), next(self.old_stats)
-        y, stats = operator(*arrays, training=True, axis_name=self.axis_name, **options)
+        arrays = x, *next(self.weights), next(self.old_stats)
+        y, stats = ops.sync_batch_norm(*arrays, training=True, axis_name=self.axis_name, layout=self.layout)
         self.stats.append(stats)
         return y
 
     def _options(self, x: Any, k: int, stride: int, groups: int) -> dict[str, Any]:
         sliding = {"stride": stride, "padding": (k - 1) // 2, "groups": groups}
         return sliding | {"layout": self.layout, "kernel_layout": self.kernel_layout, "dtype": x.dtype}
-
-
-class Fused(Handgrad):
-    def conv_norm(self, x: Any, width: int, k: int, stride: int = 1, groups: int = 1) -> Any:
-        return self._normalise(
-            ops.conv_batch_norm, x, next(self.weights), **self._options(x, k, stride, groups)
-        )
 
 
 class ChannelsFirst(Handgrad):

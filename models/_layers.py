@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from .. import ops
@@ -15,7 +15,6 @@ from .. import ops
 Tensors = dict[str, Array]
 AxisName = Hashable | None
 Shape = tuple[int, ...]
-Activation = Callable[[Array], Array]
 
 
 class Plan:
@@ -142,26 +141,6 @@ def fold_norms(params: Tensors, state: Tensors, transposed: bool = False) -> Ten
 def _conv_options(x: Array, weight: Array) -> dict[str, Any]:
     padding, groups = [size // 2 for size in weight.shape[2:]], x.shape[-1] // weight.shape[1]
     return {"padding": padding, "groups": groups, "layout": "channels_last", "dtype": x.dtype}
-
-
-def _read_from_result(clip: Activation, is_flat: Activation) -> Activation:
-    """`clip`, with its slope read from its result, which the next layer keeps anyway.
-
-    After a widening `conv_batch_norm`, its input would be the only reason to keep the convolution's output.
-    The gain is known for a GPU and a CPU. XLA would turn `result > 0` back into a test of the input.
-    """
-
-    def slope_times(tangent: Array, result: Array, x: Array) -> Array:
-        seen = lax.platform_dependent(x, result, tpu=lambda x, _: x, default=lambda _, result: result)
-        return jnp.where(is_flat(seen), 0, tangent)
-
-    activation = jax.custom_jvp(lambda x: clip(x))
-    activation.defjvps(slope_times)
-    return activation
-
-
-relu_after_widening = _read_from_result(jax.nn.relu, lambda y: y <= 0)
-relu6_after_widening = _read_from_result(jax.nn.relu6, lambda y: (y <= 0) | (y >= 6))
 
 
 def zero_masked(x: Array, mask: ArrayLike | None) -> Array:

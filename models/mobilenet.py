@@ -6,7 +6,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from ._layers import AxisName, Layers, Plan, Tensors, at_least_float32, relu6_after_widening, require_positive
+from ._layers import AxisName, Layers, Plan, Tensors, at_least_float32, require_positive
 
 __all__ = ["apply", "init"]
 
@@ -80,7 +80,7 @@ def apply(
     x = layers.input(x, "H", "W", params[f"{stem}.conv.weight"].shape[1])
     x = jax.nn.relu6(unit(stem, x, stride))
     for name, _, stride, residual in _blocks():
-        y = relu6_after_widening(unit(f"{name}.expand", x)) if f"{name}.expand.conv.weight" in params else x
+        y = jax.nn.relu6(unit(f"{name}.expand", x)) if f"{name}.expand.conv.weight" in params else x
         y = unit(f"{name}.project", jax.nn.relu6(unit(f"{name}.depthwise", y, stride)))
         x = x + y if residual else y
     x = jax.nn.relu6(unit("head", x))

@@ -22,7 +22,6 @@ from ._layers import (
     Tensors,
     at_least_float32,
     fold_norms,
-    relu_after_widening,
     require_positive,
 )
 from ._pretrained import open_resnet
@@ -135,7 +134,7 @@ def _bottleneck(layers: Layers, name: str, x: Array, stride: int) -> Array:
     y = jax.nn.relu(layers.conv_norm(f"{name}.conv1", x))
     y = jax.nn.relu(layers.conv_norm(f"{name}.conv2", y, stride))
     y = layers.conv_norm(f"{name}.conv3", y)
-    return relu_after_widening(_shortcut(layers, name, x, stride) + y)
+    return jax.nn.relu(_shortcut(layers, name, x, stride) + y)
 
 
 def _shortcut(layers: Layers, name: str, x: Array, stride: int) -> Array:

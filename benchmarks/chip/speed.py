@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks import pytorch
 from benchmarks.convolutions import in_pytorch
 from benchmarks.layers import BATCH_FACTOR, Layer, listed_layers, reported_layers, with_gradients
-from benchmarks.libraries import HAS_FLAX, Flax, Fused, Handgrad, Lax
+from benchmarks.libraries import HAS_FLAX, Flax, Handgrad, Lax
 from benchmarks.networks import BLOCKS, LARGE_NETWORKS, bottleneck, gan, up_and_down
 from benchmarks.steps import Network, Training
 from benchmarks.timing import Compiled, check, normal, race
@@ -29,7 +29,7 @@ STEP_COLUMNS = [
     f"handgrad / {STOCK_NAME}",
     "handgrad / PyTorch",
 ]
-STEP_COLUMNS += [f"two calls / {STOCK_NAME}", f"scratch / {STOCK_NAME}", "distance between updates"]
+STEP_COLUMNS += [f"scratch / {STOCK_NAME}", "distance between updates"]
 
 
 def layers(small: bool) -> Iterator[Row]:
@@ -42,14 +42,14 @@ def blocks(small: bool) -> Iterator[Row]:
     tiny = {"tiny bottleneck": (functools.partial(bottleneck, width=4), (4, 6, 6, 16))}
     for name, case in (tiny if small else BLOCKS).items():
         # In bfloat16, each library's update is up to a fifth away from float32's.
-        yield name, functools.partial(_step, name, *case, tolerance=0.5, also_apart="bottleneck" in name)
+        yield name, functools.partial(_step, name, *case, tolerance=0.5)
 
 
 def networks(small: bool) -> Iterator[Row]:
     tiny = {"tiny GAN": (up_and_down, (4, 2, 2, 8))}
     for name, case in (tiny if small else {**LARGE_NETWORKS, "GAN": (gan, (512, 4, 4, 32))}).items():
         # At its start, a deep network's gradient in bfloat16 is mostly amplified rounding.
-        yield name, functools.partial(_step, name, *case, tolerance=math.inf, also_apart=False)
+        yield name, functools.partial(_step, name, *case, tolerance=math.inf)
 
 
 def _layer(layer: Layer) -> list[float]:
@@ -66,16 +66,15 @@ def _layer(layer: Layer) -> list[float]:
     return _figures(race(functions))
 
 
-def _step(name: str, network: Network, shape: Any, tolerance: float, also_apart: bool) -> list[float]:
-    """handgrad uses `conv_batch_norm`; "apart" is `conv`, then `batch_norm`."""
+def _step(name: str, network: Network, shape: Any, tolerance: float) -> list[float]:
     training = Training(network, shape, "bfloat16")
-    libraries = {"ours": Fused, "stock": STOCK} | ({"apart": Handgrad} if also_apart else {})
+    libraries = {"ours": Handgrad, "stock": STOCK}
     with ThreadPoolExecutor() as pool:
         compiled = dict(zip(libraries, pool.map(training.in_jax, libraries.values())))
     steps = compiled | pytorch.in_both_formats(training.in_pytorch)
     distance, times = training.check(name, steps, 5e-2, tolerance), race(steps)
     scratch = compiled["ours"].scratch_bytes / compiled["stock"].scratch_bytes
-    return [*_figures(times), times.get("apart", math.nan) / times["stock"], scratch, distance]
+    return [*_figures(times), scratch, distance]
 
 
 def _figures(times: dict[str, float]) -> list[float]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import jax
 
 from benchmarks.layers import BATCH_FACTOR, Layer, listed_layers, random_layers, reported_layers, small_layers
-from benchmarks.libraries import ChannelsFirst, Flax, Fused, Handgrad
+from benchmarks.libraries import ChannelsFirst, Flax, Handgrad
 from benchmarks.networks import BLOCKS, LARGE_NETWORKS
 from benchmarks.pooling import USES, with_gradient
 from benchmarks.table import Table
@@ -55,8 +55,6 @@ def blocks(chip: str) -> None:
         counts = functools.partial(work.block, chip, network, shape)
         flax = counts(Flax)
         table.compare(name, counts(Handgrad), flax)
-        if "bottlenecks" in name:
-            table.compare(f"{name}, conv_batch_norm", counts(Fused), flax)
         if "early" in name:
             table.compare(f"{name}, channels first", counts(ChannelsFirst), flax)
             table.compare(f"{name}, float32", *(counts(each, "float32") for each in (Handgrad, Flax)))

@@ -1,11 +1,10 @@
 """Fails if a few layers or a block cost more than they should. Counts do not vary from run to run."""
 
-import functools
 import sys
 from collections.abc import Iterator
 
 from benchmarks.layers import BATCH_FACTOR, listed_layers, reported_layers, small_layers
-from benchmarks.libraries import Flax, Fused, Handgrad
+from benchmarks.libraries import Flax, Handgrad
 from benchmarks.networks import BLOCKS
 
 from . import work
@@ -23,11 +22,7 @@ LAYERS = {
     },
     "tpu": {"dcgan_up": 1.05, "resnext_grouped": 0.5},
 }
-# A block, and the most scratch that it may take over Flax's with `conv_batch_norm`.
-GUARDED_BLOCKS = {
-    "h100": {"bottlenecks, early": 0.85},
-    "tpu": {"bottlenecks, early": 1.0, "bottlenecks, middle": 0.85},
-}
+GUARDED_BLOCKS = {"h100": ["bottlenecks, early"], "tpu": ["bottlenecks, early", "bottlenecks, middle"]}
 Guard = tuple[str, float, float]  # a name, a figure and its limit
 
 
@@ -52,21 +47,13 @@ def _layers(chip: str) -> Iterator[Guard]:
 
 
 def _blocks(chip: str) -> Iterator[Guard]:
-    for title, fused_scratch in GUARDED_BLOCKS[chip].items():
-        yield from _block(chip, title, fused_scratch)
-
-
-def _block(chip: str, title: str, fused_scratch: float) -> Iterator[Guard]:
-    block = functools.partial(work.block, chip, *BLOCKS[title])
-    flax = block(Flax)
-    for library, cost, scratch in ((Handgrad, 1.02, 1.1), (Fused, 0.9, fused_scratch)):
-        ours, name = block(library), f"{title} by {library.__name__}"
-        yield f"{name}, over Flax", _cost(chip, ours) / _cost(chip, flax), cost
-        yield f"{name}, scratch over Flax's", ours.scratch_megabytes / flax.scratch_megabytes, scratch
+    for name in GUARDED_BLOCKS[chip]:
+        ours, flax = (work.block(chip, *BLOCKS[name], library) for library in (Handgrad, Flax))
+        yield f"{name}, over Flax", _cost(chip, ours) / _cost(chip, flax), 1.02
+        yield f"{name}, scratch over Flax's", ours.scratch_megabytes / flax.scratch_megabytes, 1.1
         if chip == "h100":
             yield f"{name}, loops and branches", ours.loops + ours.branches, 0
-            if library is Handgrad:
-                yield f"{name}, kernels over Flax's", ours.kernels / flax.kernels, 1.15
+            yield f"{name}, kernels over Flax's", ours.kernels / flax.kernels, 1.15
 
 
 def _float32_stack(chip: str) -> Iterator[Guard]:

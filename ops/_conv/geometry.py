@@ -44,19 +44,6 @@ class Geometry:
     low: Ints
     groups: int
 
-    @classmethod
-    def pointwise(cls, size: Ints) -> "Geometry":
-        ones, zeros = (1,) * len(size), (0,) * len(size)
-        return cls(
-            input_size=size,
-            output_size=size,
-            kernel_size=ones,
-            stride=ones,
-            dilation=ones,
-            low=zeros,
-            groups=1,
-        )
-
     @property
     def rank(self) -> int:
         return len(self.kernel_size)

@@ -84,19 +84,6 @@ def widened_for(user: Array, array: Array) -> Array:
     )
 
 
-def widened_as_stored(array: Array, dtype: Any) -> Array:
-    """`array` in a wider dtype, with the values that it would have had in memory.
-
-    All versions. Inside a fusion, XLA may skip the rounding to a narrow type.
-    """
-    narrow = jnp.finfo(array.dtype)
-    return (
-        array
-        if array.dtype == dtype
-        else lax.reduce_precision(array.astype(dtype), narrow.nexp, narrow.nmant)
-    )
-
-
 def stored_once(dy: Array) -> Array:
     """A cotangent that is read again after its sums.
 

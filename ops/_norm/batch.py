@@ -127,7 +127,7 @@ def sync_batch_norm(
     options, arguments = parse(
         x, scale, bias, stats, axis_name, axis_index_groups, training, decay, eps, unbiased, mask, layout
     )
-    y, updated = run(options, arguments)
+    y, updated = _run(options, arguments)
     return y, updated if options.training else stats
 
 
@@ -223,7 +223,7 @@ def _parse_stats(stats: Any, x: Array, layout: Layout, training: bool) -> BatchN
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def run(options: Options, arguments: Arguments) -> tuple[Array, BatchNormStats | None]:
+def _run(options: Options, arguments: Arguments) -> tuple[Array, BatchNormStats | None]:
     specs = PartitionSpec(*spec_of(arguments.x)), PartitionSpec()
     return on_mesh(_compute, options, arguments, specs)
 
@@ -237,7 +237,7 @@ def _compute(options: Options, arguments: Arguments) -> tuple[Array, BatchNormSt
     if options.training:
         moments = local_moments(x, mask, axes, scale.dtype)
         moments = pooled_moments(moments, options.peers) if options.peers else moments
-        updated = update(options, arguments, moments)
+        updated = _update(options, arguments, moments)
     else:
         assert arguments.stats is not None
         mean, var = (part.astype(scale.dtype).reshape(scale.shape) for part in arguments.stats)
@@ -249,7 +249,7 @@ def _compute(options: Options, arguments: Arguments) -> tuple[Array, BatchNormSt
     return jnp.moveaxis(keep_real(mask, y), -1, channel_axis), updated
 
 
-def update(options: Options, arguments: Arguments, moments: Moments) -> BatchNormStats | None:
+def _update(options: Options, arguments: Arguments, moments: Moments) -> BatchNormStats | None:
     """The running statistics after a batch with these moments."""
     if arguments.stats is None:
         return None

@@ -26,18 +26,11 @@ class Source(NamedTuple):
 
 def normalise(source: Source, x: Array, scale: Array, bias: Array, moments: Moments, eps: Array) -> Array:
     """`(x - mean) / sqrt(var + eps) * scale + bias`. All have x's rank, and `bias` has `scale`'s shape."""
-    r = reciprocal_deviation(moments, eps)
-    inputs = vary_with(source.peers, x, scale, bias, moments.pivot, moments.offset, r, moments.count)
+    r = lax.rsqrt(jnp.where(moments.count > 0, moments.var + eps.astype(moments.var.dtype), 1))
+    inputs: Sequence[Array] = x, scale, bias, moments.pivot, moments.offset, r, moments.count
+    # A result differs between peers even where their x does not.
+    inputs = vary_together(*inputs, source.peers.index())[:-1] if source.peers else vary_together(*inputs)
     return _operator(source, *inputs)[0]
-
-
-def reciprocal_deviation(moments: Moments, eps: Array) -> Array:
-    return lax.rsqrt(jnp.where(moments.count > 0, moments.var + eps.astype(moments.var.dtype), 1))
-
-
-def vary_with(peers: Peers | None, *arrays: Array) -> tuple[Array, ...]:
-    """`vary_together`. A result differs between peers even where their x does not."""
-    return vary_together(*arrays, peers.index())[:-1] if peers else vary_together(*arrays)
 
 
 class Centred(NamedTuple):
@@ -95,11 +88,11 @@ def _gradients(
     dx = (xla.stored_once(cotangents[0]).astype(r.dtype) if source.stores_cotangent else dy) * (scale * r)
     if source.measured:
         pooled = map(source.group_total, (dmean, dr)) if source.group_total else (dmean, dr)
-        dx += c.unit_affine(r, *through_moments(source.peers, count, r, *pooled))
+        dx += c.unit_affine(r, *_through_moments(source.peers, count, r, *pooled))
     return [dx.astype(x.dtype), dscale, dbias, None, dmean, dr, None]
 
 
-def through_moments(
+def _through_moments(
     peers: Peers | None, count: Array, r: Array, dmean: Array, dr: Array
 ) -> tuple[Array, Array]:
     """The `slope` and `shift` of what the moments add to dx, which is `(c r) * slope + shift`."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from handgrad.models import _layers, dcgan, mobilenet, resnet, unet
+from handgrad.models import dcgan, mobilenet, resnet, unet
 
 KEY = jax.random.key(0)
 MODELS = {
@@ -85,20 +85,6 @@ def test_masked_examples_change_nothing_even_if_they_hold_nan():
     for name in state:
         np.testing.assert_allclose(new_state[name], expected_state[name], atol=1e-6)
         assert not np.allclose(new_state[name], state[name])
-
-
-@pytest.mark.parametrize("name", ["relu", "relu6"])
-def test_an_activation_read_from_its_result_has_jaxs_derivatives(name):
-    x = np.concatenate([4 * normal(30), np.float32([0, 6, -1e30])])
-
-    def derivatives(activation):
-        def loss(x):
-            return (jnp.sin(activation(x)) * normal(33, seed=1)).sum()
-
-        return jax.jit(lambda x: (activation(x), jax.grad(loss)(x), jax.hessian(loss)(x)))(x)
-
-    ours, stock = getattr(_layers, f"{name}_after_widening"), getattr(jax.nn, name)
-    jax.tree.map(np.testing.assert_array_equal, derivatives(ours), derivatives(stock))
 
 
 def test_gan_losses_and_gradients_match_pytorch():

@@ -17,31 +17,14 @@ from ..._core.sharding import vary_together
 from .cpu import in_two_passes
 from .gpu import in_chunks
 from .pooling import Moments, reduced_shape
-from .tpu import about_zero, from_covariance
+from .tpu import about_zero
 
 
 def local_moments(x: Array, mask: Array | None, axes: Ints, dtype: np.dtype) -> Moments:
     """Constants of `dtype`, with `axes` reduced to size 1. Masked elements of `x` must be zero."""
-    return _measure(
-        _of_array, tuple(axis - x.ndim for axis in axes), [x], mask, count_real(mask, x.shape, axes, dtype)
-    )
-
-
-def product_moments(
-    x: Array, w: Array, z: Array, mask: Array | None, dtype: np.dtype, precision: Any
-) -> Moments:
-    """`local_moments` of the channels-last `z = x w`, for a `z` that a TPU need not store."""
-    count = count_real(mask, z.shape, range(z.ndim - 1), dtype)
-    return _measure(_of_product, (tuple(range(-z.ndim, -1)), precision), [z, x, w], mask, count)
-
-
-def _measure(
-    method: PerPlatform, options: Any, data: list[Array], mask: Array | None, count: Array
-) -> Moments:
-    first, *others = map(lax.stop_gradient, data)
-    pivot, offset, var = method(
-        options, *vary_together(first, count, *others, *([] if mask is None else [mask]))
-    )
+    count = count_real(mask, x.shape, axes, dtype)
+    arrays = vary_together(lax.stop_gradient(x), count, *([] if mask is None else [mask]))
+    pivot, offset, var = _of_array(tuple(axis - x.ndim for axis in axes), *arrays)
     return Moments(jnp.broadcast_to(count, var.shape), pivot, offset, var)
 
 
@@ -51,10 +34,3 @@ def _result_types(axes: Ints, x: Any, count: Any, *_: Any) -> list[Any]:
 
 # The axes count from the end, so that `vmap` may add one in front.
 _of_array = PerPlatform("handgrad_moments", _result_types, cpu=in_two_passes, gpu=in_chunks, tpu=about_zero)
-_of_product = PerPlatform(
-    "handgrad_product_moments",
-    lambda options, *types: _result_types(options[0], *types),
-    cpu=lambda options, z, count, x, w, *mask: in_two_passes(options[0], z, count, *mask),
-    gpu=lambda options, z, count, x, w, *mask: in_chunks(options[0], z, count, *mask),
-    tpu=from_covariance,
-)
