@@ -4,12 +4,15 @@ from ._conv.api import conv, conv_transpose, conv_weight_grad
 from ._lax.accelerate import accelerate
 from ._lax.bridge import conv_general_dilated
 from ._losses.binary import binary_cross_entropy, binary_cross_entropy_with_logits
+from ._methods.context import methods
 from ._norm.batch import BatchNormStats, batch_norm, sync_batch_norm
 from ._norm.fold import fold_batch_norm
 from ._norm.fused import conv_batch_norm
 from ._norm.group import group_norm, instance_norm
 from ._pool.api import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
 from ._resize.api import resize
+from ._tuning.explain import explain
+from ._tuning.tune import tune
 
 __all__ = [
     "BatchNormStats",
@@ -25,10 +28,13 @@ __all__ = [
     "conv_general_dilated",
     "conv_transpose",
     "conv_weight_grad",
+    "explain",
     "fold_batch_norm",
     "group_norm",
     "instance_norm",
     "max_pool",
+    "methods",
     "resize",
     "sync_batch_norm",
+    "tune",
 ]

@@ -3,15 +3,40 @@ import os
 # The tests need four devices and a CPU's rounding, and their workers must not each claim a GPU's memory.
 # Through the environment, this also holds in the processes that they start.
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ.pop("HANDGRAD_METHODS", None)
 os.environ["OMP_NUM_THREADS"] = "1"  # or NumPy's and PyTorch's idle threads spin against the other workers
 
 import jax
+import numpy as np
 import pytest
 
-from handgrad.ops._core.platform import PerPlatform
+from handgrad.ops._methods.choice import Choice
+from handgrad.ops._methods.context import use
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--seed", type=int, default=0, help="of the problems that tests/sweeps draws")
+    parser.addoption("--scale", type=int, default=1, help="how many problems of each kind it draws")
+
+
+def pytest_configure(config):
+    if cache := getattr(config, "cache", None):
+        jax.config.update("jax_compilation_cache_dir", str(cache.mkdir("jax")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def pytest_generate_tests(metafunc):
+    if "number" in metafunc.fixturenames and metafunc.definition.get_closest_marker("drawn"):
+        metafunc.parametrize("number", range(metafunc.config.option.scale))
+
+
+@pytest.fixture
+def rng(request):
+    """Its own for each test and each --seed."""
+    return np.random.default_rng([request.config.option.seed, *request.node.name.encode()])
 
 
 @pytest.fixture
@@ -23,15 +48,8 @@ def x64():
 @pytest.fixture(scope="module", params=["cpu", "gpu", "tpu"])
 def platform(request):
     """Runs a test once per platform, with that platform's methods on the CPU."""
-    if request.param == "cpu":
-        yield "cpu"
-        return
-    method = PerPlatform.method
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(PerPlatform, "method", lambda self, _, local: method(self, request.param, local))
-        jax.clear_caches()
+    with use(Choice(as_platform=request.param)):
         yield request.param
-    jax.clear_caches()
 
 
 @pytest.fixture(scope="module")

@@ -14,6 +14,7 @@ import numpy as np
 from ...models._model import Model, load_model
 from ...pixels.preprocessing import Range
 from ..errors import RunError
+from ..methods import check_methods
 
 Item = TypeVar("Item")
 
@@ -23,6 +24,7 @@ _MOST_PER_DEVICE = 128
 
 
 def open_model(source: str, value_range: Range | None = None) -> Model:
+    check_methods()
     try:
         return load_model(source, value_range=value_range)
     except ValueError as error:

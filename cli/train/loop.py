@@ -18,6 +18,7 @@ from ...models._layers import Tensors
 from .. import pictures
 from ..data.summary import summary
 from ..errors import DataError, RunError
+from ..methods import check_methods
 from ..settings import Settings
 from ..tasks import TASKS, Batch, Task
 from . import processes, warm_start
@@ -34,6 +35,7 @@ _LAG = 2  # steps that are queued on the devices while an earlier one's losses a
 def train(settings: Settings) -> bool:
     """Returns whether the run reached `--steps`; it did not if it was interrupted."""
     team = processes.join(settings)
+    check_methods()
     with team.watching():
         # At once, as the first collective gives up on a process that is late, say with its data.
         team.require_same(settings.identity() | {"steps": settings.steps, "eval_every": settings.eval_every})

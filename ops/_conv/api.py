@@ -16,6 +16,7 @@ from .._core.halo import Cut, SplitLike, on_parts, parse_cuts
 from .._core.layout import Layout, kernel_axes, spatial_letters, weight_rank
 from .._core.sharding import auto_sharded, on_each_device, spec_of, splits_only_the_batch
 from .._core.window import PaddingLike
+from . import symbolic
 from .geometry import Map, Problem
 from .options import ConvWindow, parse_dtype
 from .primitive import convolve
@@ -215,6 +216,8 @@ def _compute_part(call: _Call, x: Array, *others: Array) -> Array:
 def _compute(call: _Call, x: Array, other: Array, bias: Array | None = None) -> Array:
     def pad(image: Array) -> Array:
         pairs, mode = call.window.pairs(call.unpadded_size), call.window.pad_mode
+        if mode and not checks.are_known(*call.unpadded_size):
+            return symbolic.pad(image, pairs, mode)
         return jnp.pad(image, ((0, 0), *pairs, (0, 0)), mode) if mode else image
 
     x, other = call.layout.to_canonical(x.astype(call.dtype)), other.astype(call.dtype)

@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 
 from jax import Array, lax
 
-from .._core.checks import Ints
+from .._core.checks import Ints, are_known
 from .._core.window import span
+from .._methods.choice import Choice
 
 
 class Map(enum.Enum):
@@ -67,6 +68,10 @@ class Geometry:
         return any(stride > 1 for stride in self.stride)
 
     @property
+    def is_dilated(self) -> bool:
+        return self.spans != self.kernel_size
+
+    @property
     def is_pointwise(self) -> bool:
         """Whether this is a dense 1x1 layer that neither strides nor pads: one matrix product."""
         keeps_cells = self.input_size == self.output_size and not any(self.low)
@@ -85,6 +90,8 @@ class Geometry:
         It shows in padding on one side, or mostly so. It may hide where a model pads by hand, or pads both
         sides in full and crops by hand; but an image that is treated so along all its axes is taken as one.
         """
+        if not are_known(*self.input_size, *self.output_size):
+            return True
         axes = [axis for axis in zip(self.low, self.high, self.spans, self.stride) if axis[2] > 1]
         unpadded = [max(low, high) <= 0 for low, high, _, _ in axes]
         in_full = [min(low, high + stride - 1) >= span - 1 for low, high, span, stride in axes]
@@ -118,6 +125,8 @@ class Problem(NamedTuple):
     geometry: Geometry
     precision: tuple[lax.Precision, lax.Precision]
     causal: bool  # if so, no cell may affect a result outside its windows, even by rounding or NaN
+    choice: Choice
+    operator: str  # the one that was called
     # Hints, which change no result:
     kernel_axes: Ints | None = None  # the transpose that takes the caller's weight to w
     saved: int | None = None  # in a backward pass, the operand that is an image kept from the forward pass
@@ -125,8 +134,11 @@ class Problem(NamedTuple):
     def with_map(self, which: Map, saved: int | None = None) -> "Problem":
         return self._replace(map=which, saved=saved)
 
+    def with_geometry(self, geometry: Geometry) -> "Problem":
+        return self._replace(geometry=geometry)
+
     def with_groups(self, groups: int) -> "Problem":
-        return self._replace(geometry=dataclasses.replace(self.geometry, groups=groups))
+        return self.with_geometry(dataclasses.replace(self.geometry, groups=groups))
 
     def result_shape(self, lhs: Sequence[Any], rhs: Sequence[Any]) -> tuple[Any, ...]:
         """The result's shape for operands of these shapes, whose batch may be symbolic."""
@@ -137,25 +149,5 @@ class Problem(NamedTuple):
             return (lhs[0], *geometry.input_size, rhs[-2] * geometry.groups)
         return (*geometry.kernel_size, lhs[-1] // geometry.groups, rhs[-1])
 
-    def group_channels(self, lhs: Sequence[int], rhs: Sequence[int]) -> tuple[int, int]:
-        """One group's input and output channels, for operands of these shapes."""
-        *_, inputs, outputs = self.result_shape(lhs, rhs) if self.map is Map.WEIGHT_GRAD else rhs
-        return inputs, outputs // self.geometry.groups
-
 
 Solver = Callable[[Problem, Array, Array], Array]
-Kernel = Callable[[Array, Array, Geometry], Array]
-
-
-def solver(
-    forward: Kernel | None = None, input_grad: Kernel | None = None, weight_grad: Kernel | None = None
-) -> Solver:
-    """A method's `solve`, from its kernel for each map that it serves."""
-    kernels = {Map.FORWARD: forward, Map.INPUT_GRAD: input_grad, Map.WEIGHT_GRAD: weight_grad}
-
-    def solve(problem: Problem, lhs: Array, rhs: Array) -> Array:
-        kernel = kernels[problem.map]
-        assert kernel, f"this method has no {problem.map}"
-        return kernel(lhs, rhs, problem.geometry)
-
-    return solve

@@ -11,10 +11,12 @@ from jax import Array, lax
 from .._core import checks
 from .._core.checks import Ints
 from .._core.window import Window, require_cells
+from .._methods.context import current_choice
 from .geometry import Geometry, Map, Problem
 
 Precisions = tuple[lax.Precision, lax.Precision]
 
+_OPERATORS = dict(zip(Map, ("conv", "conv_transpose", "conv_weight_grad")))
 _PAD_MODES = {"zeros": None, "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 _ALGORITHMS = dict.fromkeys(["F16_F16_F16", "F16_F16_F32", "BF16_BF16_F32_X3", "TF32_TF32_F32"], "high")
 _ALGORITHMS |= dict.fromkeys(
@@ -47,6 +49,8 @@ class ConvWindow(Window):
             raise ValueError(f"pass output_padding or output_size, not both; got {extra} and {output_size!r}")
         smallest, largest = self._transposed_range(size)
         if output_size is not None:
+            if checks.is_sequence(output_size) and not checks.are_known(*output_size):
+                return tuple(output_size)
             result = checks.per_axis("output_size", output_size, len(size), 1)
             if not all(low <= n <= high for low, n, high in zip(smallest, result, largest)):
                 raise ValueError(
@@ -67,12 +71,12 @@ class ConvWindow(Window):
                 f"output_padding must be smaller than stride {self.stride} or dilation {self.dilation}, "
                 f"got {extra}"
             )
-        if any(n < 1 for n in result):
+        if any(checks.are_known(n) and n < 1 for n in result):
             raise ValueError(
                 f"padding {self.padding} crops the output to size {result}, expected at least one cell: "
                 "conv_transpose's padding removes cells"
             )
-        return result
+        return tuple(jax.core.max_dim(n, 0) for n in result)
 
     def problem(self, which: Map, input_size: Ints, output_size: Ints, precision: Any) -> Problem:
         """Zeros are never stored; any other padding is added to the input first."""
@@ -90,7 +94,9 @@ class ConvWindow(Window):
             geometry = dataclasses.replace(
                 geometry, input_size=self.padded(input_size), low=(0,) * geometry.rank
             )
-        return Problem(which, geometry, parse_precision(precision), causal)
+        return Problem(
+            which, geometry, parse_precision(precision), causal, current_choice(), _OPERATORS[which]
+        )
 
     def _transposed_range(self, size: Ints) -> tuple[Ints, Ints]:
         if self.padding == "causal":

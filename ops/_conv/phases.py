@@ -1,4 +1,4 @@
-"""A strided input gradient (a transposed convolution) as one of stride 1, with no zeros between its cells.
+"""How a strided input gradient (a transposed convolution) splits into layers of stride 1.
 
 The input cells with one remainder modulo the stride form a phase, and only every stride-th tap reaches
 them. Counted from the padding's start, input cell `b * stride + r` meets tap `j * stride + r` at output cell
@@ -10,20 +10,9 @@ import math
 from collections.abc import Iterable
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from .geometry import Geometry, Kernel
-
-
-def input_grad(dy: Array, w: Array, geometry: Geometry, at_stride_1: Kernel) -> Array:
-    """For a kernel without dilation. Unless the stride divides it, it is padded with zeros."""
-    rank, blocks = geometry.rank, coarse(geometry)
-    w = split_taps(w, geometry).reshape(*blocks.kernel_size, -1, w.shape[-1])
-    dx = at_stride_1(dy, w, blocks).reshape(
-        dy.shape[0], *blocks.input_size, geometry.groups, *geometry.stride, -1
-    )
-    pairs = interleave(range(1, rank + 1), range(rank + 2, 2 * rank + 2))
-    return join(lax.collapse(dx.transpose(0, *pairs, rank + 1, -1), 2 * rank + 1), geometry)
+from .geometry import Geometry
 
 
 def coarse(geometry: Geometry) -> Geometry:

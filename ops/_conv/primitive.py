@@ -11,13 +11,16 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
 from .._core.autodiff import hand_derived
-from .._core.platform import Method, PerPlatform
 from .._core.sharding import vary_together
-from . import cpu, gpu, tpu
-from .geometry import Map, Problem, Solver
+from .._methods.family import Family
+from .frame import frame
+from .geometry import Map, Problem
+from .kernels import plain
+from .layer import Layer
+from .rules import cpu, gpu, tpu
 
 
 def convolve(problem: Problem, lhs: Array, rhs: Array) -> Array:
@@ -25,27 +28,18 @@ def convolve(problem: Problem, lhs: Array, rhs: Array) -> Array:
     return _operator(problem, *vary_together(lhs, rhs))
 
 
-def _method(solve: Solver) -> Method:
-    def method(problem: Problem, lhs: Array, rhs: Array) -> list[Array]:
-        if 0 in lhs.shape or 0 in rhs.shape:
-            return [jnp.zeros(problem.result_shape(lhs.shape, rhs.shape), lhs.dtype)]
-        return [solve(problem, lhs, rhs)]
-
-    return method
-
-
-_per_platform = PerPlatform(
+FAMILY = Family(
     "handgrad_conv",
     lambda problem, lhs, rhs: [lhs.update(shape=problem.result_shape(lhs.shape, rhs.shape), weak_type=False)],
-    cpu=_method(cpu.solve),
-    sharded_cpu=_method(cpu.solve_without_loops),  # a loop over a sharded batch would gather it
-    gpu=_method(gpu.solve),
-    tpu=_method(tpu.solve),
+    Layer,
+    plain.METHOD,
+    {"cpu": cpu.RULES, "gpu": gpu.RULES, "tpu": tpu.RULES},
+    frame,
 )
 
 
 def _bind(problem: Problem, lhs: Array, rhs: Array) -> Array:
-    return _per_platform(problem, lhs, rhs)[0]
+    return FAMILY(problem, lhs, rhs)[0]
 
 
 # The scalar  T(x, w, y) = sum over n, p, k, i, o of  x[n, q(p, k), i] * w[k, i, o] * y[n, p, o]
@@ -119,24 +113,24 @@ class _Slot(NamedTuple):
         return jnp.moveaxis(split, axis + 1, 0).reshape(size, *before, length, *after)
 
 
-def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, options: Problem) -> Any:
+def _batch(problem: Problem, operands: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:
     """Many convolutions are one larger one. What grows depends on the array that they share."""
     size = next(operand.shape[axis] for operand, axis in zip(operands, axes) if axis is not None)
-    problem, groups = options, options.geometry.groups
     if size == 0:
         shapes = [[n for i, n in enumerate(a.shape) if i != axis] for a, axis in zip(operands, axes)]
-        return [jnp.zeros_like(operands[0], shape=(0, *problem.result_shape(*shapes)))], [0]
+        return [jnp.zeros_like(operands[0], shape=(0, *problem.result_shape(*shapes)))]
 
+    arrange, groups = problem.map.arrange, problem.geometry.groups
     examples, all_channels, each_group = _Slot(0), _Slot(-1), _Slot(-1, groups)
-    if None not in axes:  # nothing is shared: more groups
-        slots = problem.map.arrange(x=all_channels, w=all_channels, y=all_channels)
-        problem = problem.with_groups(groups * size)
-    else:
-        slots = problem.map.arrange(
-            w=problem.map.arrange(x=examples, w=None, y=examples),  # w is shared: more examples
-            x=problem.map.arrange(x=None, w=each_group, y=each_group),  # x is: more output channels
-            y=problem.map.arrange(x=each_group, w=_Slot(-2), y=None),  # y is: more input channels
-        )[list(axes).index(None)]
+    match next((name for name, axis in zip(arrange(x="x", w="w", y="y"), axes) if axis is None), None):
+        case "w":  # more examples
+            slots = arrange(x=examples, w=None, y=examples)
+        case "x":  # more output channels
+            slots = arrange(x=None, w=each_group, y=each_group)
+        case "y":  # more input channels
+            slots = arrange(x=each_group, w=_Slot(-2), y=None)
+        case _:  # nothing is shared: more groups
+            slots, problem = (all_channels,) * 3, problem.with_groups(groups * size)
 
     if slots[0] is not examples:  # the weight grows, so it is no longer as the caller stores it
         problem = problem._replace(kernel_axes=None)
@@ -144,9 +138,9 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, options: Pr
         operand if axis is None else slot.merge(jnp.moveaxis(operand, axis, 0))
         for operand, axis, slot in zip(operands, axes, slots)
     )
-    return [slots[2].split(_bind(problem, lhs, rhs), size)], [0]
+    return [slots[2].split(_bind(problem, lhs, rhs), size)]
 
 
-ad.primitive_jvps[_per_platform.primitive] = _jvp
-ad.primitive_transposes[_per_platform.primitive] = _transpose
-batching.primitive_batchers[_per_platform.primitive] = _batch
+ad.primitive_jvps[FAMILY.primitive] = _jvp
+ad.primitive_transposes[FAMILY.primitive] = _transpose
+FAMILY.batch = _batch

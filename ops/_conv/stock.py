@@ -1,8 +1,11 @@
 """Each map as one `lax` convolution, in the form that `lax`'s own autodiff emits."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._core import xla
 from .geometry import Geometry, Map, Problem
 
 
@@ -12,11 +15,12 @@ def solve(problem: Problem, lhs: Array, rhs: Array) -> Array:
 
 
 def forward(x: Array, w: Array, geometry: Geometry, precision: lax.PrecisionLike = None) -> Array:
+    x, padding = xla.shifted_first(x, list(map(_even_padding, geometry.low, geometry.high, geometry.stride)))
     return lax.conv_general_dilated(
         x,
         w,
         geometry.stride,
-        list(map(_even_padding, geometry.low, geometry.high, geometry.stride)),
+        padding,
         rhs_dilation=geometry.dilation,
         dimension_numbers=_numbers(geometry, "N*C", "*IO", "N*C"),
         feature_group_count=geometry.groups,
@@ -30,6 +34,8 @@ def input_grad(dy: Array, w: Array, geometry: Geometry, precision: lax.Precision
         (span - 1 - low, span - 1 - high)
         for span, low, high in zip(geometry.spans, geometry.low, geometry.high)
     ]
+    if not geometry.is_strided:
+        dy, padding = xla.shifted_first(dy, padding)
     return lax.conv_general_dilated(
         dy,
         jnp.flip(w if is_dense else swap_channels(w, geometry.groups), range(geometry.rank)),
@@ -45,11 +51,12 @@ def input_grad(dy: Array, w: Array, geometry: Geometry, precision: lax.Precision
 
 def weight_grad(x: Array, dy: Array, geometry: Geometry, precision: lax.PrecisionLike = None) -> Array:
     # dy slides over x as a kernel would: the batch is contracted, and stride and dilation trade places.
+    x, padding = xla.shifted_first(x, list(zip(geometry.low, geometry.high)))
     return lax.conv_general_dilated(
         x,
         dy,
         geometry.dilation,
-        list(zip(geometry.low, geometry.high)),
+        padding,
         rhs_dilation=geometry.stride,
         dimension_numbers=_numbers(geometry, "C*N", "I*O", "*NC"),
         batch_group_count=geometry.groups,
@@ -67,6 +74,12 @@ def swap_channels(w: Array, groups: int) -> Array:
 def mirror_kernel(w: Array, groups: int) -> Array:
     """The kernel that runs a convolution backwards. Mirroring twice restores `w`."""
     return swap_channels(jnp.flip(w, range(w.ndim - 2)), groups)
+
+
+def padded(image: Array, pairs: Sequence[tuple[int, int]]) -> Array:
+    """Along the first spatial axes. Negative padding crops."""
+    edges = [(0, 0), *pairs] + [(0, 0)] * (image.ndim - 1 - len(pairs))
+    return lax.pad(image, jnp.zeros((), image.dtype), [(*pair, 0) for pair in edges])
 
 
 def _even_padding(low: int, high: int, stride: int) -> tuple[int, int]:

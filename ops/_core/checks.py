@@ -121,3 +121,8 @@ def refuse_taylor_mode(*values: Any) -> None:
 def require_static(name: str, value: Any) -> None:
     if is_traced(value):
         raise TypeError(f"{name} must be known while tracing, got a traced value: list it in static_argnames")
+
+
+def are_known(*sizes: Any) -> bool:
+    """Whether none is symbolic, as under `jax.export`."""
+    return not any(map(jax.export.is_symbolic_dim, sizes))

@@ -1,9 +1,9 @@
-"""The one way to give an operator a method per platform."""
+"""A primitive whose program is written when it is lowered, and so knows its platform."""
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,52 +11,47 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-Method = Callable[..., Sequence[Array]]
+PLATFORMS = ("cpu", "gpu", "tpu")
+
+
+class Site(NamedTuple):
+    """Where a program runs."""
+
+    platform: str  # one that is not listed counts as a GPU, whose rules neither loop nor branch
+    is_local: bool  # whether each device sees its arrays whole; if not, the compiler splits them
 
 
 class PerPlatform:
-    """A function `(options, *arrays) -> list of arrays`, whose method is picked when it is lowered.
+    """A function `(options, *arrays) -> list of arrays`, which is `compute(site, options, *arrays)`.
 
     While JAX traces, it does not know where the program will run. `lax.platform_dependent` would trace and
     transform every platform's method; a primitive traces one, at the end.
 
     It has no derivative, so call it on constants or inside `hand_derived`. `vmap` puts one more axis in
-    front of every array, which a method must treat as a batch. Rules set on `primitive` change either.
+    front of every array, which `compute` must treat as a batch, unless `batch` is replaced.
 
     Args:
         result_types: From the options and the arrays' abstract values, those of the results.
-        cpu, gpu, tpu: The methods. Any other platform gets the GPU's, which neither loops nor branches.
-        sharded_cpu: In place of `cpu`, where the compiler is to split the arrays among devices.
     """
 
     def __init__(
-        self,
-        name: str,
-        result_types: Callable[..., Sequence[Any]],
-        *,
-        cpu: Method,
-        gpu: Method,
-        tpu: Method,
-        sharded_cpu: Method | None = None,
+        self, name: str, result_types: Callable[..., Sequence[Any]], compute: Callable[..., Sequence[Array]]
     ) -> None:
-        self._methods = {"cpu": cpu, "gpu": gpu, "tpu": tpu, "sharded_cpu": sharded_cpu or cpu}
-        self._compiled = jax.jit(self.__call__, static_argnums=0)
+        self._compute_at, self._compiled = compute, jax.jit(self.__call__, static_argnums=0)
+        self.batch: Callable[..., Any] = self._batch_in_front
         self.primitive = primitive = Primitive(name)
         primitive.multiple_results = True
         primitive.def_impl(self._evaluate)
         primitive.def_abstract_eval(lambda *types, options: result_types(options, *types))
-        batching.primitive_batchers[primitive] = self._batch
+        batching.fancy_primitive_batchers[primitive] = self._batch_if_mapped
         mlir.register_lowering(primitive, functools.partial(self._lower, "gpu"))
         for platform in ("cpu", "tpu"):
             mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform=platform)
 
-    def __call__(self, options: Hashable, *arrays: Array) -> Sequence[Array]:
+    def __call__(self, options: Any, *arrays: Array) -> Sequence[Array]:
         return self.primitive.bind(*arrays, options=options)
 
-    def method(self, platform: str, local: bool) -> Method:
-        return self._methods["sharded_cpu" if platform == "cpu" and not local else platform]
-
-    def _evaluate(self, *arrays: Array, options: Hashable) -> Sequence[Array]:
+    def _evaluate(self, *arrays: Array, options: Any) -> Sequence[Array]:
         """There is no eager form but the lowering, and `jit`'s search for a NaN would come back here."""
         with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
             results = self._compiled(options, *arrays)
@@ -65,12 +60,18 @@ class PerPlatform:
                 raise FloatingPointError(f"invalid value ({kind}) encountered in {self.primitive.name}")
         return results
 
-    def _batch(self, arrays: Sequence[Array], axes: Sequence[int | None], *, options: Hashable) -> Any:
-        results = self(options, *jax.vmap(lambda *mapped: mapped, tuple(axes))(*arrays))
-        return results, [0] * len(results)
+    def _batch_if_mapped(self, _: Any, arrays: Sequence[Array], axes: Sequence[Any], *, options: Any) -> Any:
+        if any(axis is not None for axis in axes):
+            results = self.batch(options, arrays, axes)
+            return results, [0] * len(results)
+        results = self(options, *arrays)
+        return results, [None] * len(results)
 
-    def _lower(self, platform: str, context: Any, *arrays: Any, options: Hashable) -> Any:
-        method = functools.partial(self.method(platform, _is_local(context)), options)
+    def _batch_in_front(self, options: Any, arrays: Sequence[Array], axes: Sequence[int | None]) -> Any:
+        return self(options, *jax.vmap(lambda *mapped: mapped, tuple(axes))(*arrays))
+
+    def _lower(self, platform: str, context: Any, *arrays: Any, options: Any) -> Any:
+        method = functools.partial(self._compute_at, Site(platform, _is_local(context)), options)
         # Without their varying axes, the arrays match the constants and loop carries of a method.
         avals_in, avals_out = (
             [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in avals]

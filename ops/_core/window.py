@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from . import checks
 from .checks import Ints
 
@@ -46,7 +48,8 @@ class Window:
         if self.padding == "causal":
             return tuple((span - 1, 0) for span in self.spans)
         totals = [
-            max(span - 1 - (n - 1) % stride, 0) for n, stride, span in zip(size, self.stride, self.spans)
+            jax.core.max_dim(span - 1 - (n - 1) % stride, 0)
+            for n, stride, span in zip(size, self.stride, self.spans)
         ]
         lows = [(total + (self.padding == "same_lower")) // 2 for total in totals]
         return tuple((low, total - low) for low, total in zip(lows, totals))
@@ -55,12 +58,15 @@ class Window:
         """How many whole windows fit. An error calls the kernel `name`."""
         require_cells(size)
         padded = self.padded(size)
-        if any(n < span for n, span in zip(padded, self.spans)):
+        if any(checks.are_known(n) and n < span for n, span in zip(padded, self.spans)):
             raise ValueError(
                 f"{name} {self.kernel_size} spans {self.spans} cells at dilation {self.dilation}, "
                 f"but x's spatial size {size} is only {padded} with padding: pad more, or check layout"
             )
-        return tuple((n - span) // stride + 1 for n, span, stride in zip(padded, self.spans, self.stride))
+        return tuple(
+            jax.core.max_dim((n - span) // stride + 1, 0)
+            for n, span, stride in zip(padded, self.spans, self.stride)
+        )
 
     def padded(self, size: Ints) -> Ints:
         return tuple(n + sum(pair) for n, pair in zip(size, self.pairs(size)))

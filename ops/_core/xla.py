@@ -23,6 +23,8 @@ _BEFORE_0_11 = jax.__version_info__ < (0, 11)
 CPU_CONVOLUTION_IS_WEAK = _BEFORE_0_11
 # JAX 0.10, CPU. A batch of matrix products runs on one thread, unless each has this many multiplications.
 CPU_THREADED_PRODUCT = 1 << 23 if _BEFORE_0_11 else 0
+# JAX 0.10, CPU. The maximum of a large array, or of its windows, can pass over a NaN.
+CPU_MAXIMUM_DROPS_NAN = jax.__version_info__ < (0, 12)
 
 
 def lasting(add_jvp: Callable[[Function], Function], function: Function) -> Function:
@@ -34,6 +36,18 @@ def lasting(add_jvp: Callable[[Function], Function], function: Function) -> Func
     if jax.__version_info__ >= (0, 12):
         return add_jvp(function)
     return add_jvp(jax.checkpoint(add_jvp(function), prevent_cse=False, static_argnums=0))
+
+
+def shifted_first(image: Array, padding: list[tuple[int, int]]) -> tuple[Array, list[tuple[int, int]]]:
+    """A channels-last image and a convolution's padding, with any that shifts an axis done beforehand.
+
+    JAX 0.10, CPU. With a padding such as (-1, 1), XLA reads past the axis's end, and gives wrong numbers.
+    """
+    shifts = [(low, high) if low < 0 < high else (0, 0) for low, high in padding]
+    if not any(map(any, shifts)):
+        return image, padding
+    shifted = lax.pad(image, jnp.zeros((), image.dtype), [(*pair, 0) for pair in [(0, 0), *shifts, (0, 0)]])
+    return as_written(shifted), [(0, 0) if any(shift) else pair for shift, pair in zip(shifts, padding)]
 
 
 def as_written(array: Array) -> Array:
@@ -102,9 +116,10 @@ def unshared(value: Array) -> Array:
 
 def _only_on(platform: str, name: str, identity: Callable[[Array], Array]) -> PerPlatform:
     """An identity that one platform's compiler cannot see through, and that the others never meet."""
-    methods = dict.fromkeys(("cpu", "gpu", "tpu"), lambda _, value: [value])
     hint = PerPlatform(
-        name, lambda _, value: [value], **methods | {platform: lambda _, value: [identity(value)]}
+        name,
+        lambda _, value: [value],
+        lambda site, _, value: [identity(value) if site.platform == platform else value],
     )
     ad.deflinear2(hint.primitive, lambda cts, _, options: hint(options, *map(ad.instantiate_zeros, cts)))
     return hint

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._methods.context import current_choice
 from . import objects
 from .nnx import Loan
 from .rewrite import rewrite
@@ -90,7 +91,7 @@ def _run_rewritten(call: list[Any]) -> Any:
             for x, old in buffers:
                 np.copyto(x, old)
             raise _Untraceable(f"{type(error).__name__}: {error}".splitlines()[0]) from error
-        jaxpr = rewrite(jaxpr)
+        jaxpr = rewrite(jaxpr, current_choice())
         outputs = jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts)  # jaxpr_as_fun would turn off debug_nans
         values = map(jnp.asarray, outputs)  # a constant may come out as NumPy's
         objects.replace([call, loan.copies], dict(zip(map(id, left_behind), values)))

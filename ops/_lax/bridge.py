@@ -18,6 +18,8 @@ from .._conv.stock import mirror_kernel, swap_channels
 from .._core import checks
 from .._core.checks import Ints
 from .._core.window import span
+from .._methods.choice import Choice
+from .._methods.context import current_choice
 
 
 def conv_general_dilated(
@@ -61,7 +63,7 @@ def conv_general_dilated(
     checks.refuse_taylor_mode(lhs, rhs)
     # Tracing lets lax check the call and spell out its defaults.
     equations = jax.make_jaxpr(stock)(lhs, rhs).eqns
-    plan = plan_for(equations[-1]) if out_sharding is None else None
+    plan = plan_for(equations[-1], current_choice()) if out_sharding is None else None
     return run(plan, lhs, rhs) if plan else stock(lhs, rhs)
 
 
@@ -76,25 +78,36 @@ class Plan(NamedTuple):
     swapped: bool  # a weight gradient whose lhs is dy, and whose result is therefore mirrored
 
 
-def plan_for(equation: Any) -> Plan | None:
+def plan_for(equation: Any, choice: Choice) -> Plan | None:
     """The plan for a jaxpr equation, or None if it is not a convolution that handgrad covers."""
-    if equation.primitive is not lax.conv_general_dilated_p:
+    if equation.primitive is not lax.conv_general_dilated_p or _unfit_types(equation):
         return None
-    params = equation.params
+    avals = [var.aval for var in (*equation.invars, *equation.outvars)]
+    numbers = equation.params["dimension_numbers"]
+    sizes = [tuple(aval.shape[axis] for axis in spec[2:]) for aval, spec in zip(avals, numbers)]
+    return _match(equation.params, sizes, avals[-1].dtype, choice)
+
+
+def why_on_lax(equation: Any) -> str:
+    """For one of lax's convolutions that is left in a program."""
+    if plan_for(equation, Choice()):
+        return "accelerate does not wrap it, or cannot reach it"
+    return _unfit_types(equation) or "it has an input dilation together with a stride or batch groups"
+
+
+def _unfit_types(equation: Any) -> str | None:
     lhs, rhs, out = avals = [var.aval for var in (*equation.invars, *equation.outvars)]
-    sizes = [
-        tuple(aval.shape[axis] for axis in spec[2:]) for aval, spec in zip(avals, params["dimension_numbers"])
-    ]
-    if (
-        not 1 <= len(sizes[0]) <= 3
-        or not all(jnp.issubdtype(aval.dtype, jnp.inexact) and aval.dtype.itemsize > 1 for aval in avals)
-        or not all(isinstance(n, int) and n > 0 for aval in avals for n in aval.shape)
-        or any(aval.sharding.mesh.explicit_axes for aval in avals)
-        or jnp.promote_types(lhs.dtype, rhs.dtype) != lhs.dtype
-        or out.dtype != lhs.dtype  # lax keeps such a call on a chip's 16-bit units
-    ):
-        return None
-    return _match(params, sizes, out.dtype)
+    if not 1 <= lhs.ndim - 2 <= 3:
+        return f"it has {lhs.ndim - 2} spatial axes"
+    if not all(jnp.issubdtype(aval.dtype, jnp.inexact) and aval.dtype.itemsize > 1 for aval in avals):
+        return "it has an integer or 8-bit type"
+    if not all(isinstance(n, int) and n > 0 for aval in avals for n in aval.shape):
+        return "it has an empty or symbolic shape"
+    if any(aval.sharding.mesh.explicit_axes for aval in avals):
+        return "it lies on Explicit mesh axes"
+    if jnp.promote_types(lhs.dtype, rhs.dtype) != lhs.dtype or out.dtype != lhs.dtype:
+        return "its types differ"  # lax keeps such a call on a chip's 16-bit units
+    return None
 
 
 # lax's output cell j reads lhs cell i through rhs cell k when
@@ -103,7 +116,7 @@ def plan_for(equation: Any) -> Plan | None:
 #
 # Solved for an index whose factor is 1, that is `Geometry`'s relation. Solving for j or k negates the
 # taps, so they count from the other end.
-def _match(params: dict[str, Any], sizes: Sequence[Ints], dtype: np.dtype) -> Plan | None:
+def _match(params: dict[str, Any], sizes: Sequence[Ints], dtype: np.dtype, choice: Choice) -> Plan | None:
     lhs, rhs, out = sizes
     stride, lhs_dilation, rhs_dilation = (
         tuple(map(int, params[name])) for name in ("window_strides", "lhs_dilation", "rhs_dilation")
@@ -148,7 +161,8 @@ def _match(params: dict[str, Any], sizes: Sequence[Ints], dtype: np.dtype) -> Pl
             return None
     swapped = which is Map.WEIGHT_GRAD and lhs_dilation != ones
     kernel_axes = axes[1] if which is Map.FORWARD else None
-    return Plan(Problem(which, found, precision, found.may_be_causal, kernel_axes), *axes, dtype, swapped)
+    problem = Problem(which, found, precision, found.may_be_causal, choice, "conv", kernel_axes)
+    return Plan(problem, *axes, dtype, swapped)
 
 
 @functools.partial(jax.jit, static_argnums=0)

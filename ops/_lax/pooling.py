@@ -11,11 +11,13 @@ from jax import Array, lax
 from jax.extend.core import primitives
 
 from .._core.sharding import vary_together
-from .._pool.maxima import largest, routed
-from .._pool.runs import Map
+from .._methods.choice import Choice
+from .._pool.maxima import largest
+from .._pool.runs import Stencil
 from .._pool.sums import sum_runs
 from .._pool.taps import JOINT_CHANNELS
 from .._pool.windows import Sliding
+from .._pool.winners import routed
 
 _MAX, _SUM = primitives.reduce_window_max_p, primitives.reduce_window_sum_p
 _MAX_GRADIENT = primitives.select_and_scatter_add_p
@@ -23,17 +25,21 @@ _MAX_GRADIENT = primitives.select_and_scatter_add_p
 
 @dataclasses.dataclass(frozen=True)
 class _Summed(Sliding):
-    def divisors(self) -> np.ndarray:
-        return np.ones(self.outputs, int)
+    @property
+    def key(self) -> str:
+        return f"{super().key} undivided"
+
+    def divisors(self, xp: Any) -> np.ndarray:
+        return xp.ones(self.outputs, int)
 
 
 class Plan(NamedTuple):
     primitive: Any
-    map: Map
+    stencil: Stencil
     channel_axis: int
 
 
-def plan_for(equation: Any) -> Plan | None:
+def plan_for(equation: Any, choice: Choice) -> Plan | None:
     """The plan for a jaxpr equation, or None if it should stay lax's."""
     primitive, params = equation.primitive, equation.params
     if primitive not in (_MAX, _SUM, _MAX_GRADIENT) or params.get("select_prim", lax.ge_p) is not lax.ge_p:
@@ -54,9 +60,11 @@ def plan_for(equation: Any) -> Plan | None:
     spatial = tuple(axis for index, axis in enumerate(axes) if index >= moving[0] and index != channel_axis)
     if channel_axis < 0 or x.shape[channel_axis] < JOINT_CHANNELS or len(spatial) > 3:
         return None
-    if any(min(axis.padding) < 0 or axis.runs().count.min() < 1 for axis in spatial):
+    if any(min(axis.padding) < 0 or axis.runs(np).count.min() < 1 for axis in spatial):
         return None
-    return Plan(primitive, Map(spatial), channel_axis)
+    return Plan(
+        primitive, Stencil(spatial, choice, "avg_pool" if primitive is _SUM else "max_pool"), channel_axis
+    )
 
 
 def _is_plain(x: Any, y: Any, params: dict[str, Any]) -> bool:
@@ -74,7 +82,7 @@ def _is_plain(x: Any, y: Any, params: dict[str, Any]) -> bool:
 def run(plan: Plan, *operands: Array) -> Array:
     *dy, x = vary_together(*(jnp.moveaxis(operand, plan.channel_axis, -1) for operand in operands))
     if plan.primitive is _MAX_GRADIENT:
-        result = routed(plan.map.transpose(), *dy, lax.stop_gradient(x))
+        result = routed(plan.stencil.transpose(), *dy, lax.stop_gradient(x))
     else:
-        result = (largest if plan.primitive is _MAX else sum_runs)(plan.map, x)
+        result = (largest if plan.primitive is _MAX else sum_runs)(plan.stencil, x)
     return jnp.moveaxis(result, -1, plan.channel_axis)

@@ -17,9 +17,12 @@ from .._core.layout import Layout
 from .._core.masks import keep_real, parse_mask
 from .._core.peers import Peers
 from .._core.sharding import spec_of
+from .._methods.choice import Choice
+from .._methods.context import current_choice
 from .moments import local_moments
 from .moments.pooling import Moments, pooled_moments
 from .normalise import Source, normalise
+from .reduction import Reduction
 from .sharded import on_mesh
 
 # A TPU gains by storing the cotangent of a norm this wide, or channels first. For a narrower one it only
@@ -138,6 +141,7 @@ class Options(NamedTuple):
     training: bool
     unbiased: bool
     peers: Peers | None
+    choice: Choice
 
 
 class Arguments(NamedTuple):
@@ -190,7 +194,7 @@ def parse(
     )
     is_pooled = training and axis_name not in (None, (), [])
     peers = Peers.parse(axis_name, axis_index_groups) if is_pooled else None
-    return Options(axes, training, checks.as_flag("unbiased", unbiased), peers), arguments
+    return Options(axes, training, checks.as_flag("unbiased", unbiased), peers, current_choice()), arguments
 
 
 def split_stats(stats: Any) -> tuple[Any, Any]:
@@ -235,7 +239,7 @@ def _compute(options: Options, arguments: Arguments) -> tuple[Array, BatchNormSt
     x, axes, updated = keep_real(mask, x), tuple(range(x.ndim - 1)), None
     scale, bias = arguments.affine((1,) * len(axes) + x.shape[-1:])
     if options.training:
-        moments = local_moments(x, mask, axes, scale.dtype)
+        moments = local_moments(Reduction.over(axes, x, options.choice, "batch_norm"), x, mask, scale.dtype)
         moments = pooled_moments(moments, options.peers) if options.peers else moments
         updated = _update(options, arguments, moments)
     else:
@@ -243,8 +247,8 @@ def _compute(options: Options, arguments: Arguments) -> tuple[Array, BatchNormSt
         mean, var = (part.astype(scale.dtype).reshape(scale.shape) for part in arguments.stats)
         pivot = lax.stop_gradient(mean)
         moments = Moments(jnp.ones_like(var), pivot, mean - pivot, var)
-    stores_cotangent = channel_axis != x.ndim - 1 or x.shape[-1] >= WIDE_CHANNELS
-    source = Source(options.training, options.peers, stores_cotangent=stores_cotangent)
+    stores = options.choice.allows_hints and (channel_axis != x.ndim - 1 or x.shape[-1] >= WIDE_CHANNELS)
+    source = Source(options.choice, "batch_norm", options.training, options.peers, stores_cotangent=stores)
     y = normalise(source, x, scale, bias, moments, arguments.eps)
     return jnp.moveaxis(keep_real(mask, y), -1, channel_axis), updated
 

@@ -17,10 +17,12 @@ from .._core.layout import Layout
 from .._core.masks import keep_real
 from .._core.peers import Peers
 from .._core.sharding import spec_of
+from .._methods.choice import Choice
 from . import batch
 from .moments import local_moments
 from .moments.pooling import pooled_by, pooled_moments
 from .normalise import Source, normalise
+from .reduction import Reduction
 from .sharded import on_mesh
 
 
@@ -57,8 +59,10 @@ def group_norm(
     if (channels := order.channels(shape)) % groups:
         hint = order.hint(shape, other) if (other := _other_channels(order, shape)) % groups == 0 else ""
         raise ValueError(f"groups={groups} must divide the {channels} channels of x {shape}{hint}")
-    grouping = _Groups(order.channel_axis(len(shape)) - len(shape), channels // groups)
-    return _run(_Options(pooled.axes[order.batched :], grouping, pooled.peers), arguments)
+    grouping = _Groups(
+        order.channel_axis(len(shape)) - len(shape), channels // groups, pooled.choice.allows_hints
+    )
+    return _run(_Options(pooled.axes[order.batched :], grouping, pooled.peers, pooled.choice), arguments)
 
 
 def instance_norm(
@@ -98,6 +102,7 @@ class _Groups:
 
     axis: int  # from the end
     size: int
+    is_hinted: bool
 
     def __call__(self, values: Array) -> Array:
         """Gives every channel its group's total."""
@@ -107,13 +112,16 @@ class _Groups:
         split = (*values.shape[:axis], values.shape[axis] // self.size, self.size, *values.shape[axis + 1 :])
         totals = values.reshape(split).sum(axis + 1, keepdims=True)
         # A CPU would join this small sum with the pass over x that uses it, and slow that down.
-        return jnp.broadcast_to(xla.as_written(totals), split).reshape(values.shape)
+        return jnp.broadcast_to(xla.as_written(totals) if self.is_hinted else totals, split).reshape(
+            values.shape
+        )
 
 
 class _Options(NamedTuple):
     axes: Ints  # the spatial ones
     groups: _Groups
     peers: Peers | None
+    choice: Choice
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -122,12 +130,14 @@ def _run(options: _Options, arguments: batch.Arguments) -> Array:
 
 
 def _compute(options: _Options, arguments: batch.Arguments) -> Array:
-    (cell_axes, groups, peers), mask = options, arguments.mask
+    (cell_axes, groups, peers, choice), mask = options, arguments.mask
+    operator = "group_norm" if groups.size > 1 else "instance_norm"
     x = keep_real(mask, arguments.x)
     scale, bias = arguments.affine(
         tuple(n if a == groups.axis else 1 for a, n in enumerate(x.shape, -x.ndim))
     )
-    moments = local_moments(x, mask, cell_axes, scale.dtype)
+    moments = local_moments(Reduction.over(cell_axes, x, choice, operator), x, mask, scale.dtype)
     moments = pooled_by(groups, moments) if groups.size > 1 else moments
     moments = pooled_moments(moments, peers) if peers else moments
-    return keep_real(mask, normalise(Source(True, peers, groups), x, scale, bias, moments, arguments.eps))
+    source = Source(choice, operator, True, peers, groups)
+    return keep_real(mask, normalise(source, x, scale, bias, moments, arguments.eps))

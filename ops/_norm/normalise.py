@@ -8,16 +8,19 @@ from jax import Array, lax
 
 from .._core import xla
 from .._core.autodiff import hand_derived
-from .._core.checks import Ints
 from .._core.peers import Peers
 from .._core.sharding import vary_together
+from .._methods.choice import Choice
 from .moments.pooling import Moments
+from .reduction import Reduction
 from .sums import sum_both
 
 
 class Source(NamedTuple):
     """Where the moments came from."""
 
+    choice: Choice
+    operator: str
     measured: bool  # on this x, so that gradients pass through them
     peers: Peers | None  # whose x count too
     group_total: Callable[[Array], Array] | None = None  # sums over the channels that share their moments
@@ -44,9 +47,10 @@ class Centred(NamedTuple):
         """c * gain + shift"""
         return self._about(self.pivot) * gain + (shift - self.offset * gain)
 
-    def sums(self, dy: Array, axes: Ints) -> tuple[Array, Array]:
+    def sums(self, dy: Array, reduction: Reduction) -> tuple[Array, Array]:
         """Σ dy and Σ dy c"""
-        dy_sum, about_pivot = sum_both(dy, dy * self._about(xla.unshared(self.pivot)), axes)
+        pivot = xla.unshared(self.pivot) if reduction.choice.allows_hints else self.pivot
+        dy_sum, about_pivot = sum_both(reduction, dy, dy * self._about(pivot))
         return dy_sum, about_pivot - dy_sum * self.offset
 
     def unit_affine(self, r: Array, slope: Array, shift: Array) -> Array:
@@ -82,7 +86,7 @@ def _gradients(
     (x, scale, _, pivot, _, _, count), (_, offset, r), (dy, dmean, dr) = inputs, outputs, cotangents
     c, dy = Centred(x, pivot, offset), dy.astype(r.dtype)
     shared = tuple(axis for axis in range(x.ndim) if scale.shape[axis] == 1 and r.shape[axis] == 1)
-    dy_sum, dy_dot_c = c.sums(dy, shared)
+    dy_sum, dy_dot_c = c.sums(dy, Reduction.over(shared, x, source.choice, source.operator))
     dbias, dscale = _sum_like(scale, dy_sum), _sum_like(scale, dy_dot_c * r)
     dmean, dr = dmean - _sum_like(r, dy_sum * (scale * r)), dr + _sum_like(r, dy_dot_c * scale)
     dx = (xla.stored_once(cotangents[0]).astype(r.dtype) if source.stores_cotangent else dy) * (scale * r)

@@ -10,9 +10,10 @@ from .._core import checks
 from .._core.checks import Ints, IntsLike
 from .._core.halo import SplitLike, parse_cuts
 from .._core.window import PaddingLike, Window
+from .._methods.context import current_choice
 from .images import parse_images, run
 from .maxima import largest
-from .runs import Map
+from .runs import Axis, Stencil
 from .sums import sum_runs
 from .windows import adaptive, sliding
 
@@ -56,7 +57,8 @@ def max_pool(
     order, _ = parse_images(x, layout, "window", window)
     cuts, size = parse_cuts(split_over, x, order)
     moves = _parse_window(window, stride, dilation, padding, len(size))
-    return run(largest, sliding(moves, size, checks.as_flag("ceil_mode", ceil_mode)), order, x, cuts)
+    axes = sliding(moves, size, checks.as_flag("ceil_mode", ceil_mode))
+    return run(largest, Stencil(axes, current_choice(), "max_pool"), order, x, cuts)
 
 
 def avg_pool(
@@ -89,7 +91,7 @@ def avg_pool(
     cuts, size = parse_cuts(split_over, x, order)
     moves = _parse_window(window, stride, 1, padding, len(size))
     flags = checks.as_flag("ceil_mode", ceil_mode), checks.as_flag("count_include_pad", count_include_pad)
-    return run(sum_runs, sliding(moves, size, *flags), order, x, cuts)
+    return run(sum_runs, Stencil(sliding(moves, size, *flags), current_choice(), "avg_pool"), order, x, cuts)
 
 
 def adaptive_max_pool(
@@ -104,7 +106,8 @@ def adaptive_max_pool(
     x = checks.as_real_array("x", x)
     order, _ = parse_images(x, layout, "output_size", output_size)
     cuts, size = parse_cuts(split_over, x, order)
-    return run(largest, _parse_adaptive(output_size, size), order, x, cuts)
+    stencil = Stencil(_parse_adaptive(output_size, size), current_choice(), "adaptive_max_pool")
+    return run(largest, stencil, order, x, cuts)
 
 
 def adaptive_avg_pool(
@@ -129,7 +132,8 @@ def adaptive_avg_pool(
     x = checks.as_float_array("x", x)
     order, _ = parse_images(x, layout, "output_size", output_size)
     cuts, size = parse_cuts(split_over, x, order)
-    return run(sum_runs, _parse_adaptive(output_size, size), order, x, cuts)
+    stencil = Stencil(_parse_adaptive(output_size, size), current_choice(), "adaptive_avg_pool")
+    return run(sum_runs, stencil, order, x, cuts)
 
 
 def _parse_window(window: Any, stride: Any, dilation: Any, padding: Any, rank: int) -> Window:
@@ -137,9 +141,9 @@ def _parse_window(window: Any, stride: Any, dilation: Any, padding: Any, rank: i
     return Window.parse(kernel, kernel if stride is None else stride, dilation, padding)
 
 
-def _parse_adaptive(output_size: Any, size: Ints) -> Map:
+def _parse_adaptive(output_size: Any, size: Ints) -> tuple[Axis, ...]:
     wanted = list(output_size) if checks.is_sequence(output_size) else [output_size]
     wanted *= len(size) if len(wanted) == 1 else 1
     if len(wanted) == len(size):
         output_size = [own if n is None else n for own, n in zip(size, wanted)]
-    return Map(tuple(map(adaptive, size, checks.per_axis("output_size", output_size, len(size), 1))))
+    return tuple(map(adaptive, size, checks.per_axis("output_size", output_size, len(size), 1)))

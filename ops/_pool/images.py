@@ -13,7 +13,7 @@ from .._core.halo import Cut, on_parts
 from .._core.layout import Layout
 from .._core.sharding import auto_sharded, on_each_device, spec_of
 from .._core.window import require_cells
-from .runs import Map
+from .runs import Stencil
 from .split import Operator, is_global, pool_part, pool_whole
 
 
@@ -31,17 +31,22 @@ def parse_images(x: Array, layout: Any, name: str, option: Any) -> tuple[Layout,
             f"{name} {option!r} names {len(option)} spatial axes, but x of shape {x.shape} has {len(size)} "
             f"beside its batch and channels: {hint}"
         )
+    if not checks.are_known(*size):
+        raise ValueError(
+            f"pooling and resizing need x's spatial size while tracing, got the symbolic {size}: export each "
+            "size on its own, or take a global pool as x.mean or x.max"
+        )
     require_cells(size)
     return order, size
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 4))
-def run(operator: Operator, map: Map, layout: Layout, x: Array, cuts: tuple[Cut, ...] = ()) -> Array:
-    joins = is_global(map, cuts)
+def run(operator: Operator, stencil: Stencil, layout: Layout, x: Array, cuts: tuple[Cut, ...] = ()) -> Array:
+    joins = is_global(stencil, cuts)
 
     def compute(x: Array) -> Array:
         pool = pool_whole if joins else pool_part
-        return layout.from_canonical(pool(operator, map, cuts, layout.to_canonical(x)))
+        return layout.from_canonical(pool(operator, stencil, cuts, layout.to_canonical(x)))
 
     if cuts:
         return on_parts(compute, cuts, layout, x, joins=joins)

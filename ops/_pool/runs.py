@@ -1,11 +1,18 @@
 """Which cells each result reads. Pooling and resizing treat every axis on its own, so this is per axis."""
 
 import dataclasses
-from typing import Any, Protocol
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
+import jax.numpy as jnp
 import numpy as np
 
 from .._core.checks import Ints
+from .._methods.choice import Choice
+
+# A table of up to this many rows is a constant of the program. A longer one is computed by the program.
+MAX_LISTED = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,26 +24,18 @@ class Runs:
     count: np.ndarray
     step: int = 1
     weights: np.ndarray | None = None  # (results, taps), or all 1
+    formula: Callable[[], "Runs"] | None = None  # for long tables: the same, as JAX's arrays
 
     @property
     def taps(self) -> int:
         return int(self.count.max())
 
-    def transposed(self) -> "Runs":
-        """For each cell, the run of results that spans all those that read it, with the same weights."""
-        last, cells = self.first + (self.count - 1) * self.step, np.arange(self.cells)
-        # With a step, runs that the border cuts start and end out of order.
-        first = np.searchsorted(np.maximum.accumulate(last), cells)
-        count = np.searchsorted(np.minimum.accumulate(self.first[::-1])[::-1], cells, "right") - first
-        weights = self.weights
-        if weights is not None:
-            results = np.minimum(first[:, None] + np.arange(count.max()), len(last) - 1)
-            weights = weights[results, np.clip(cells[:, None] - self.first[results], 0, self.taps - 1)]
-        return Runs(len(last), first, count, weights=weights)
+    def for_program(self) -> "Runs":
+        return self.formula() if self.formula else self
 
 
 class Axis(Protocol):
-    """A hashable recipe for one axis's runs."""
+    """A hashable recipe for one axis's tables, which it makes with `xp`: NumPy or `jax.numpy`."""
 
     @property
     def inputs(self) -> int: ...
@@ -44,21 +43,36 @@ class Axis(Protocol):
     @property
     def outputs(self) -> int: ...
 
-    def runs(self) -> Runs: ...
+    @property
+    def key(self) -> str:
+        """For a saved plan."""
 
-    def divisors(self) -> np.ndarray:
+    def runs(self, xp: Any) -> Runs: ...
+
+    def readers(self, xp: Any) -> Runs:
+        """For each cell, the run of results that read it, with the same weights."""
+
+    def divisors(self, xp: Any) -> np.ndarray:
         """What each result's sum is divided by."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Map:
+def divisors_for_program(axis: Axis) -> np.ndarray:
+    return axis.divisors(np if axis.outputs <= MAX_LISTED else jnp)
+
+
+class Stencil(NamedTuple):
     """From an array `(..., *inputs, C)` to one `(..., *outputs, C)`, or back if `transposed`."""
 
     axes: tuple[Axis, ...]
+    choice: Choice
+    operator: str  # the one that was called
     transposed: bool = False
 
-    def transpose(self) -> "Map":
-        return Map(self.axes, not self.transposed)
+    def transpose(self) -> "Stencil":
+        return self._replace(transposed=not self.transposed)
+
+    def forward(self) -> "Stencil":
+        return self._replace(transposed=False)
 
     @property
     def result_size(self) -> Ints:
@@ -69,7 +83,11 @@ class Map:
 
     def runs(self) -> dict[int, Runs]:
         """By the array's axis, counted from its end."""
-        return {
-            position: axis.runs().transposed() if self.transposed else axis.runs()
-            for position, axis in enumerate(self.axes, -1 - len(self.axes))
-        }
+
+        def along(axis: Axis) -> Runs:
+            make = axis.readers if self.transposed else axis.runs
+            runs = make(np)
+            is_long = len(runs.first) > MAX_LISTED
+            return dataclasses.replace(runs, formula=functools.partial(make, jnp)) if is_long else runs
+
+        return dict(enumerate(map(along, self.axes), -1 - len(self.axes)))

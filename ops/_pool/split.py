@@ -4,29 +4,31 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .._core.checks import wide_dtype
 from .._core.halo import Cut
 from .._core.peers import Peers
-from .maxima import largest, lowest
-from .runs import Map
-from .windows import Sliding
+from .maxima import largest
+from .runs import Axis, Stencil, divisors_for_program
+from .windows import Sliding, adaptive
+from .winners import lowest
 
-Operator = Callable[[Map, Array], Array]
+Operator = Callable[[Stencil, Array], Array]
 
 
-def is_global(map: Map, cuts: Sequence[Cut]) -> bool:
+def is_global(stencil: Stencil, cuts: Sequence[Cut]) -> bool:
     """Whether one window spans all the parts."""
-    axes = [map.axes[cut.axis] for cut in cuts]
+    axes = [stencil.axes[cut.axis] for cut in cuts]
     return bool(cuts) and all(axis == Sliding(axis.inputs, 1, axis.inputs, axis.inputs) for axis in axes)
 
 
-def pool_part(operator: Operator, map: Map, cuts: Sequence[Cut], x: Array) -> Array:
+def pool_part(operator: Operator, stencil: Stencil, cuts: Sequence[Cut], x: Array) -> Array:
     """This device's part of the result, from its part `(N, *size, C)` of the input."""
-    axes, corrections = list(map.axes), []
+    axes, corrections = list(stencil.axes), []
     for cut in cuts:
-        whole = map.axes[cut.axis]
+        whole = stencil.axes[cut.axis]
         if not isinstance(whole, Sliding):
             raise ValueError(
                 f"{cut}, but output_size {whole.outputs} does not divide its {whole.inputs} cells"
@@ -34,8 +36,12 @@ def pool_part(operator: Operator, map: Map, cuts: Sequence[Cut], x: Array) -> Ar
         _, results = cut.part_sizes(whole.inputs, whole.outputs, whole.stride)
         if operator is not largest:
             x = cut.extend(x, whole.overhang)
-            if (whole.divisors() != whole.kernel).any():  # a part divides every window by all its cells
-                factors = (whole.kernel / whole.divisors()).astype(wide_dtype(x)).reshape(cut.parts, results)
+            if (whole.divisors(np) != whole.kernel).any():  # a part divides every window by all its cells
+                factors = (
+                    (whole.kernel / divisors_for_program(whole))
+                    .astype(wide_dtype(x))
+                    .reshape(cut.parts, results)
+                )
                 own = jnp.asarray(factors)[lax.axis_index(cut.name)]
                 corrections.append(jnp.expand_dims(own, [a for a in range(x.ndim) if a != cut.axis + 1]))
         else:  # a copy of the end cell hands its gradient on, even where it ties at -inf
@@ -43,22 +49,27 @@ def pool_part(operator: Operator, map: Map, cuts: Sequence[Cut], x: Array) -> Ar
         axes[cut.axis] = dataclasses.replace(
             whole, inputs=x.shape[cut.axis + 1], outputs=results, padding=(0, 0)
         )
-    y = operator(Map(tuple(axes)), x)
+    y = operator(stencil._replace(axes=tuple(axes)), x)
     for factors in corrections:
         y = (y.astype(factors.dtype) * factors).astype(x.dtype)
     return y
 
 
-def pool_whole(operator: Operator, map: Map, cuts: Sequence[Cut], x: Array) -> Array:
-    """Pools each part to one cell, then pools those cells on every device."""
-    axes = list(map.axes)
-    for cut in cuts:
-        cells = x.shape[cut.axis + 1]
-        axes[cut.axis] = Sliding(cells, 1, cells, cells)
-    y = operator(Map(tuple(axes)), x)
+def pool_whole(operator: Operator, stencil: Stencil, cuts: Sequence[Cut], x: Array) -> Array:
+    """Pools each part to one cell, then pools those cells on every device.
+
+    A tie goes to the first cell in row-major order, so a maximum finishes each axis before those in front.
+    """
+
+    def pooled(y: Array, chosen: dict[int, Axis]) -> Array:
+        axes = tuple(chosen.get(axis, Sliding(n, n, 1, 1)) for axis, n in enumerate(y.shape[1:-1]))
+        return operator(stencil._replace(axes=axes), y) if chosen else y
+
+    local: dict[int, Axis] = dict(enumerate(stencil.axes))
+    local |= {cut.axis: adaptive(x.shape[cut.axis + 1], 1) for cut in cuts}
     for cut in reversed(cuts):
-        table = Peers.parse(cut.name, None).table(y.squeeze(cut.axis + 1)).astype(y.dtype)
-        axes = [Sliding(n, n, 1, 1) for n in y.shape[1:-1]]
-        axes[cut.axis] = Sliding(cut.parts, 1, cut.parts, cut.parts)
-        y = operator(Map(tuple(axes)), jnp.moveaxis(table, 0, cut.axis + 1))
-    return y
+        due = [axis for axis in local if axis >= cut.axis or operator is not largest]
+        x = pooled(x, {axis: local.pop(axis) for axis in due})
+        table = Peers.parse(cut.name, None).table(x.squeeze(cut.axis + 1)).astype(x.dtype)
+        x = pooled(jnp.moveaxis(table, 0, cut.axis + 1), {cut.axis: adaptive(cut.parts, 1)})
+    return pooled(x, local)

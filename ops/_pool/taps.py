@@ -6,7 +6,9 @@ arithmetic on row numbers, and the compiler fuses several taps into one vectoris
 
 import dataclasses
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._core import xla
+from .._core.platform import Site
 from .runs import Runs
 
 # More taps in one pass save trips through memory, and cost compile time.
@@ -24,6 +27,8 @@ FUSED_TAPS = 16
 JOINT_CHANNELS = 8
 # Up to this size, the compiler's waste costs less than keeping it from that.
 SMALL_ELEMENTS = 1024
+# A running sum's rounding grows with its length, so a loop has at most this many steps, and loops nest.
+MAX_STEPS = 16
 
 
 class Tap(NamedTuple):
@@ -34,12 +39,39 @@ class Tap(NamedTuple):
     weight: Array | None
 
 
+class Reader(NamedTuple):
+    """How a platform goes through the taps."""
+
+    fold_many: Callable[..., Any]  # more than one pass holds
+    apart: Callable[..., Array] = operator.call  # calls a function whose result is to be stored
+
+    @classmethod
+    def plain(cls, site: Site) -> "Reader":
+        """A CPU would store every tap for a reduction."""
+        return cls(_in_loops if site.platform == "cpu" else _in_one_reduction)
+
+    @classmethod
+    def hinted(cls, site: Site) -> "Reader":
+        return cls(_in_loops, _apart) if site.platform == "cpu" else cls.plain(site)
+
+    def passes(self, runs: dict[int, Runs], channels: int) -> list["Pass"]:
+        """Joins neighbouring axes while their taps fit one pass. Those that shrink x most go first."""
+        groups: list[dict[int, Runs]] = []
+        for axis, own in runs.items():
+            taps = math.prod(other.taps for other in groups[-1].values()) * own.taps if groups else math.inf
+            if taps > FUSED_TAPS or (channels < JOINT_CHANNELS and taps > 1):
+                groups.append({})
+            groups[-1][axis] = own
+        groups.sort(key=lambda group: math.prod(len(own.first) / own.cells for own in group.values()))
+        return [Pass(group, self) for group in groups]
+
+
 @dataclasses.dataclass(frozen=True)
 class Pass:
     """Reads along some neighbouring axes at once."""
 
     runs: dict[int, Runs]
-    on_cpu: bool
+    reader: Reader
 
     @property
     def taps(self) -> int:
@@ -55,41 +87,41 @@ class Pass:
         before, after = arrays[0].shape[: min(self.runs)], arrays[0].shape[max(self.runs) + 1 :]
         cells = math.prod(runs.cells for runs in self.runs.values())
         tables = [array.reshape(math.prod(before), cells, math.prod(after)) for array in arrays]
+        listed = [runs.for_program() for runs in self.runs.values()]
 
         def read(number: Any) -> Any:
-            tap = self._locate(number, jax.tree.leaves(identity)[0].dtype)
+            tap = self._locate(listed, number, jax.tree.leaves(identity)[0].dtype)
             return term(tap, *(_rows(table, tap.cell) for table in tables))
 
         count = self.taps
         if count <= FUSED_TAPS:
             total = functools.reduce(combine, map(read, range(count)))
-        elif self.on_cpu:  # which would store every tap for a reduction
-            total = _in_passes(jax.jit(read, inline=True), combine, identity, count)
         else:
-            total = lax.reduce(jax.vmap(read)(lax.iota(np.int32, count)), identity, combine, (0,))
+            total = self.reader.fold_many(read, combine, identity, count)
         size = [len(runs.first) for runs in self.runs.values()]
         return jax.tree.map(lambda table: table.reshape(*before, *size, *after), total)
 
-    def _locate(self, number: Any, dtype: np.dtype) -> Tap:
-        xp: Any = np if isinstance(number, int) else jnp  # a known tap's arithmetic is done here
-        size, later = [len(runs.first) for runs in self.runs.values()], self.taps
+    def _locate(self, listed: list[Runs], number: Any, dtype: np.dtype) -> Tap:
+        size, later = [len(runs.first) for runs in listed], self.taps
         cells, insides, weights = [], [], []
-        for axis, runs in enumerate(self.runs.values()):
+        for axis, (runs, table) in enumerate(zip(self.runs.values(), listed)):
             later //= runs.taps
             tap, number = divmod(number, later)
-            first, count = runs.first.astype(np.int32), runs.count.astype(np.int32)
+            is_known = isinstance(tap, int)
+            xp: Any = np if is_known and not runs.formula else jnp  # a known tap's arithmetic is done here
+            first, count = table.first.astype(np.int32), table.count.astype(np.int32)
             cell = xp.maximum(first + xp.minimum(tap, count - 1) * runs.step, 0)
-            cell *= math.prod(other.cells for other in [*self.runs.values()][axis + 1 :])
+            cell *= math.prod(other.cells for other in listed[axis + 1 :])
             cells.append(lax.broadcast_in_dim(cell, size, (axis,)))
-            if xp is jnp or tap >= count.min():
+            if not is_known or tap >= runs.count.min():
                 insides.append(lax.broadcast_in_dim(tap < count, size, (axis,)))
-            if runs.weights is not None:
-                weights.append(lax.broadcast_in_dim(xp.asarray(runs.weights, dtype)[:, tap], size, (axis,)))
+            if table.weights is not None:
+                weights.append(lax.broadcast_in_dim(xp.asarray(table.weights, dtype)[:, tap], size, (axis,)))
         parts = (lax.add, cells), (lax.bitwise_and, insides), (lax.mul, weights)
         return Tap._make(functools.reduce(join, own).reshape(-1, 1) if own else None for join, own in parts)
 
 
-def apart(function: Callable[..., Array], *arrays: Array) -> Array:
+def _apart(function: Callable[..., Array], *arrays: Array) -> Array:
     """For a CPU, which would compute an array anew at every tap, or store the taps that two passes share."""
     is_small = all(isinstance(array.size, int) and array.size <= SMALL_ELEMENTS for array in arrays)
     return function(*arrays) if is_small else xla.unfused(function, *arrays)
@@ -102,25 +134,25 @@ def _rows(table: Array, cells: Array) -> Array:
     return lax.gather(table, cells, numbers, (1, 1, table.shape[2]), mode="promise_in_bounds")
 
 
-def _in_passes(read: Callable[..., Any], combine: Callable[..., Any], identity: Any, count: int) -> Any:
-    """The last pass may read past `count`: those taps lie outside every run."""
-    passes = math.ceil(count / (FUSED_TAPS // 2))
-    fused = math.ceil(count / passes)
+def _in_one_reduction(
+    read: Callable[..., Any], combine: Callable[..., Any], identity: Any, count: int
+) -> Any:
+    return lax.reduce(jax.vmap(read)(lax.iota(np.int32, count)), identity, combine, (0,))
 
-    def add(index: Array, total: Any) -> Any:
-        return functools.reduce(combine, (read(jnp.int32(index) * fused + n) for n in range(fused)), total)
 
+def _in_loops(read: Callable[..., Any], combine: Callable[..., Any], identity: Any, count: int) -> Any:
+    """The last passes may read past `count`: those taps lie outside every run."""
+    read, passes = jax.jit(read, inline=True), math.ceil(count / (FUSED_TAPS // 2))
+    fused, depth = math.ceil(count / passes), next(n for n in itertools.count(1) if MAX_STEPS**n >= passes)
+    steps = next(n for n in itertools.count(1) if n**depth >= passes)
     like = jax.eval_shape(read, np.int32(0))
-    return lax.fori_loop(0, passes, add, jax.tree.map(lambda v, a: jnp.full(a.shape, v), identity, like))
 
+    def loop(depth: int, outer: Any) -> Any:
+        def add(step: Array, total: Any) -> Any:
+            index = outer * steps + jnp.int32(step)
+            terms = [loop(depth - 1, index)] if depth > 1 else [read(index * fused + n) for n in range(fused)]
+            return functools.reduce(combine, terms, total)
 
-def passes(runs: dict[int, Runs], channels: int, on_cpu: bool) -> list[Pass]:
-    """Joins neighbouring axes while their taps fit one pass. Those that shrink the array most go first."""
-    groups: list[dict[int, Runs]] = []
-    for axis, own in runs.items():
-        taps = math.prod(other.taps for other in groups[-1].values()) * own.taps if groups else math.inf
-        if taps > FUSED_TAPS or (channels < JOINT_CHANNELS and taps > 1):
-            groups.append({})
-        groups[-1][axis] = own
-    groups.sort(key=lambda group: math.prod(len(own.first) / own.cells for own in group.values()))
-    return [Pass(group, on_cpu) for group in groups]
+        return lax.fori_loop(0, steps, add, jax.tree.map(lambda v, a: jnp.full(a.shape, v), identity, like))
+
+    return loop(depth, 0)

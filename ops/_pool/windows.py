@@ -1,13 +1,15 @@
 """The two kinds of pooling window, along one axis."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
 
 from .._core.checks import Ints
 from .._core.window import Window, span
-from .runs import Axis, Map, Runs
+from .._methods.words import listed
+from .runs import Axis, Runs, Stencil
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,17 +22,34 @@ class Sliding:
     padding: tuple[int, int] = (0, 0)
     counts_padding: bool = False
 
-    def runs(self) -> Runs:
-        start = self._starts()
-        first = np.maximum(start, start % self.dilation)
-        end = np.minimum(start + span(self.kernel, self.dilation), self.inputs)
-        return Runs(self.inputs, first, -((first - end) // self.dilation), self.dilation)
+    @property
+    def key(self) -> str:
+        moves = {name: getattr(self, name) for name in ("kernel", "stride", "dilation", "padding")}
+        return listed(f"{self.inputs} to {self.outputs}", **moves, counts_padding=self.counts_padding)
 
-    def divisors(self) -> np.ndarray:
+    def runs(self, xp: Any) -> Runs:
+        start = self._starts(xp)
+        return _clipped(xp, self.inputs, start, start + span(self.kernel, self.dilation), self.dilation)
+
+    def readers(self, xp: Any) -> Runs:
+        """Window p reads cell q by tap k where `p * stride + k * dilation = q + low`.
+
+        So their common factor must divide `q + low`. From one solution to the next, k rises by the rest of
+        the stride, and p falls by the rest of the dilation.
+        """
+        common = math.gcd(self.stride, self.dilation)
+        rise, fall = self.stride // common, self.dilation // common
+        place = xp.arange(self.inputs) + self.padding[0]
+        least_tap = place // common % rise * pow(fall, -1, rise) % rise
+        last = (place - least_tap * self.dilation) // self.stride
+        start = last - (self.kernel - 1 - least_tap) // rise * fall
+        return _clipped(xp, self.outputs, start, xp.where(place % common, start, last + 1), fall)
+
+    def divisors(self, xp: Any) -> np.ndarray:
         if not self.counts_padding:
-            return self.runs().count
+            return self.runs(xp).count
         # What `ceil_mode` adds past the padding never counts.
-        return np.minimum(self.kernel, self.inputs + self.padding[1] - self._starts())
+        return xp.minimum(self.kernel, self.inputs + self.padding[1] - self._starts(xp))
 
     @property
     def overhang(self) -> tuple[int, int]:
@@ -38,8 +57,8 @@ class Sliding:
         low, reach = self.padding[0], (self.outputs - 1) * self.stride + span(self.kernel, self.dilation)
         return low, reach - low - self.inputs
 
-    def _starts(self) -> np.ndarray:
-        return np.arange(self.outputs) * self.stride - self.padding[0]
+    def _starts(self, xp: Any) -> np.ndarray:
+        return xp.arange(self.outputs) * self.stride - self.padding[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,16 +68,37 @@ class Adaptive:
     inputs: int
     outputs: int
 
-    def runs(self) -> Runs:
-        edges = np.arange(self.outputs + 1) * self.inputs
-        first = edges[:-1] // self.outputs
-        return Runs(self.inputs, first, -(-edges[1:] // self.outputs) - first)
+    @property
+    def key(self) -> str:
+        return f"{self.inputs} to {self.outputs} adaptive"
 
-    def divisors(self) -> np.ndarray:
-        return self.runs().count
+    def runs(self, xp: Any) -> Runs:
+        edges, rests = _scaled(xp, xp.arange(self.outputs + 1), self.inputs, self.outputs)
+        return Runs(self.inputs, edges[:-1], edges[1:] + (rests[1:] > 0).astype(edges.dtype) - edges[:-1])
+
+    def readers(self, xp: Any) -> Runs:
+        """A cell touches a part if the part touches the cell."""
+        return Adaptive(self.outputs, self.inputs).runs(xp)
+
+    def divisors(self, xp: Any) -> np.ndarray:
+        return self.runs(xp).count
 
 
-def sliding(window: Window, size: Ints, ceil_mode: bool, counts_padding: bool = False) -> Map:
+def _clipped(xp: Any, cells: int, start: np.ndarray, end: np.ndarray, step: int) -> Runs:
+    """The runs from `start` up to `end`, less what lies outside the axis."""
+    first = xp.maximum(start, start % step)
+    count = xp.maximum(-((first - xp.minimum(end, cells)) // step), 0)
+    return Runs(cells, xp.minimum(first, cells - 1), count, step)
+
+
+def _scaled(xp: Any, numbers: np.ndarray, times: int, over: int) -> tuple[np.ndarray, np.ndarray]:
+    """`divmod(numbers * times, over)`, even if the product wraps around: a good guess leaves a small rest."""
+    guess = (numbers * (times / over)).astype(numbers.dtype)
+    more, rest = xp.divmod(numbers * times - guess * over, over)
+    return guess + more, rest
+
+
+def sliding(window: Window, size: Ints, ceil_mode: bool, counts_padding: bool = False) -> tuple[Axis, ...]:
     pairs = window.pairs(size)
     if ceil_mode:  # one more window may hang over the end, if it starts before the input ends
         longer = tuple(
@@ -68,12 +108,12 @@ def sliding(window: Window, size: Ints, ceil_mode: bool, counts_padding: bool = 
         window = dataclasses.replace(window, padding=longer)
     outputs, moves = window.output_size(size, "window"), (window.kernel_size, window.stride, window.dilation)
     axes = tuple(Sliding(*axis) for axis in zip(size, outputs, *moves, pairs, [counts_padding] * len(size)))
-    if any(axis.runs().count.min() < 1 for axis in axes):
+    if any(axis.runs(np).count.min() < 1 for axis in axes):
         raise ValueError(
             f"padding {pairs} leaves a window of {window.kernel_size} at dilation {window.dilation} with no "
             f"cell of x, whose spatial size is {size}: pad less"
         )
-    return Map(axes)
+    return axes
 
 
 def adaptive(inputs: int, outputs: int) -> Axis:
@@ -81,10 +121,10 @@ def adaptive(inputs: int, outputs: int) -> Axis:
     return Adaptive(inputs, outputs) if rest else Sliding(inputs, outputs, length, length)
 
 
-def all_sliding(map: Map) -> list[Sliding]:
+def all_sliding(stencil: Stencil) -> list[Sliding]:
     """The axes if `lax`'s windows can stand for every one, else none."""
-    axes = [axis for axis in map.axes if isinstance(axis, Sliding)]
-    return axes if len(axes) == len(map.axes) else []
+    axes = [axis for axis in stencil.axes if isinstance(axis, Sliding)]
+    return axes if len(axes) == len(stencil.axes) else []
 
 
 def lax_windows(axes: list[Sliding], ndim: int) -> dict[str, Any]:

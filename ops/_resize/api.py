@@ -9,8 +9,9 @@ from jax.typing import ArrayLike
 
 from .._core import checks
 from .._core.checks import Ints, IntsLike
+from .._methods.context import current_choice
 from .._pool.images import parse_images, run
-from .._pool.runs import Map
+from .._pool.runs import Stencil
 from .._pool.sums import sum_runs
 from .filters import Filter
 
@@ -63,7 +64,7 @@ def resize(
         size = [math.floor(n * factor) for n, factor in zip(given, parsed)]
     axes = zip(given, checks.per_axis("size", size, len(given), 1), factors)
     filters = tuple(Filter(*axis, method, bool(align_corners), bool(antialias)) for axis in axes)
-    return run(sum_runs, Map(filters), order, x)
+    return run(sum_runs, Stencil(filters, current_choice(), "resize"), order, x)
 
 
 def _parse_scale(scale: Any, size: Ints) -> list[float]:

@@ -1,10 +1,14 @@
 """Where each resized cell lies in the input, and the weights of its neighbours there: PyTorch's rules."""
 
 import dataclasses
+from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
+from .._methods.words import listed
 from .._pool.runs import Runs
+from .tables import compact, transposed
 
 # How many cells a filter reaches on each side.
 _RADIUS = {"linear": 1, "cubic": 2}
@@ -19,7 +23,26 @@ class Filter:
     align_corners: bool
     antialias: bool
 
-    def runs(self) -> Runs:
+    @property
+    def key(self) -> str:
+        options = {
+            "scale": self.scale or False,
+            "align_corners": self.align_corners,
+            "antialias": self.antialias,
+        }
+        return listed(f"{self.inputs} to {self.outputs} {self.method}", **options)
+
+    def runs(self, xp: Any) -> Runs:
+        return self._tables() if xp is np else compact(self._tables(), self._ratio.denominator)
+
+    def readers(self, xp: Any) -> Runs:
+        readers = transposed(self._tables())
+        return readers if xp is np else compact(readers, self._ratio.numerator)
+
+    def divisors(self, xp: Any) -> np.ndarray:
+        return xp.ones(self.outputs, int)
+
+    def _tables(self) -> Runs:
         if self.method not in _RADIUS:
             return Runs(self.inputs, self._nearest(), np.ones(self.outputs, int))
         if self.inputs == self.outputs and (self.method == "linear" or self.antialias or self._spacing == 1):
@@ -27,8 +50,10 @@ class Filter:
             return Runs(self.inputs, np.arange(self.outputs), ones, weights=ones[:, None])
         return self._antialiased() if self.antialias else self._interpolated()
 
-    def divisors(self) -> np.ndarray:
-        return np.ones(self.outputs, int)
+    @property
+    def _ratio(self) -> Fraction:
+        """The cells and the results after which the pattern repeats."""
+        return Fraction(self._spacing).limit_denominator(self.outputs)
 
     @property
     def _spacing(self) -> float:

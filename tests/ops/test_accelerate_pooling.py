@@ -7,8 +7,6 @@ from jax import lax
 from handgrad import ops
 from support import assert_close, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def pool(operation, window, strides, padding="SAME", **options):
     start = {lax.max: -np.inf, lax.min: np.inf, lax.add: 0.0}[operation]

@@ -126,3 +126,46 @@ def test_no_loop_and_no_branch_on_a_gpu(platform):
     shapes = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((4, 8, 33), (32, 8, 1), (8, 2, 3))]
     text = lowered(jax.grad(loss, (0, 1, 2)), *shapes, platform=platform)
     assert "stablehlo.while" not in text and ("stablehlo.case" in text) == (platform == "tpu")
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"padding": 1},
+        {},
+        {"stride": 2, "padding": 1, "groups": 2},
+        {"stride": 2, "dilation": 2, "padding": "same"},
+        {"stride": 3, "padding": "same_lower", "groups": 4},
+        {"stride": 4, "padding": [(0, 1), (2, 0)]},
+        {"padding": 2, "padding_mode": "reflect"},
+        {"stride": 2, "padding": "same", "padding_mode": "circular"},
+        {"padding": 1, "padding_mode": "replicate"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("operator", [ops.conv, ops.conv_transpose])
+def test_a_symbolic_height_and_width(operator, options, platform):
+    (w,) = normal(0, (4, 4 // options.get("groups", 1), 3, 3))
+
+    def loss(x, w):
+        y = ops.group_norm(operator(x, w, **options), 2)
+        return jnp.sin(ops.batch_norm(y, training=True)[0]).sum()
+
+    step, unchecked = jax.jit(jax.value_and_grad(loss, (0, 1))), [jax.export.DisabledSafetyCheck.platform()]
+    symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4, height, width"), w.dtype)
+    exported = jax.export.export(step, platforms=[platform], disabled_checks=unchecked)(symbolic, w)
+    (x,) = normal(1, (2, 4, 7, 8))
+    assert_close(exported.call(x, w), step(x, w))
+
+
+@pytest.mark.parametrize(("stride", "dilation"), [(2, 3), (2, 2), (16, 3)])
+def test_a_strided_dilated_program_does_not_grow_with_the_taps(stride, dilation):
+    def lines(taps):
+        step = jax.grad(lambda x, w: jnp.sin(ops.conv(x, w, stride=stride, dilation=dilation)).sum(), (0, 1))
+        shapes = (
+            jax.ShapeDtypeStruct(shape, "float32") for shape in ((2, 64, 200, 200), (64, 64, taps, taps))
+        )
+        return lowered(step, *shapes, platform="cuda").count("\n")
+
+    assert lines(31) < 1.25 * lines(5)

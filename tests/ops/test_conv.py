@@ -14,9 +14,9 @@ from support import assert_close, normal, random_conv, value_and_grads
 pytestmark = pytest.mark.usefixtures("x64")
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(32))
 def test_random_layers_match_the_reference(seed, platform):
-    seed += {"cpu": 0, "gpu": 12, "tpu": 24}[platform]
+    seed += {"cpu": 0, "gpu": 32, "tpu": 64}[platform]
     case = random_conv(seed)
     options = {
         **case.options,

@@ -6,8 +6,6 @@ import reference
 from handgrad import ops
 from support import assert_close, normal, value_and_grads
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 @pytest.mark.parametrize(("shape", "groups", "masked"), [((2, 6, 3, 4), 2, True), ((3, 4), 2, False)])
 def test_against_the_reference(platform, x64, shape, groups, masked):

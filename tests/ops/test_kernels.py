@@ -1,4 +1,4 @@
-"""Each CPU method against the reference, with tiles so small that every loop takes several steps."""
+"""What the CPU's convolutions promise beyond their values, which `sweeps/` checks for every method."""
 
 import functools
 
@@ -6,112 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
 import reference
-from benchmarks.layers import Layer, listed_layers, slow_on_cpu_layers
 from handgrad import ops
-from handgrad.ops._conv import cpu
-from handgrad.ops._conv.cpu import (
-    abreast,
-    bands,
-    blocks,
-    crossed,
-    depthwise,
-    direct,
-    lanes,
-    overlaps,
-    pairs,
-    patches,
-    phases,
-    pointwise,
-    tiles,
-    winograd,
-)
-from handgrad.ops._conv.geometry import Map
-from support import assert_close, lowered, normal, random_conv, value_and_grads
-
-F, X, W = Map
-# A method, the maps that it computes, and what a layer needs for it.
-METHODS = [
-    (pointwise, [F, X, W], {"groups": 1, "kernel": 1, "stride": 1, "padding": 0}),
-    (patches, [F, X, W], {"groups": 1}),
-    (patches, [F, W], {"groups": 1, "channels": (5, 2)}),  # too many for runs
-    (crossed, [W], {"groups": 1, "stride": 1}),
-    (abreast, [F], {"groups": 1}),
-    (direct, [F], {"groups": 1, "channels": (3, 24)}),  # which gets a fourth input
-    (phases, [X], {"groups": 1, "dilation": 1}),
-    (winograd, [F, X, W], {"groups": 1}),
-    (depthwise, [F, X, W], {"groups": 3, "channels": (1, 1)}),
-    (blocks, [F, X, W], {"groups": 5}),
-    (bands, [F, X, W], {"groups": 1}),
-    (overlaps, [F, W], {"groups": 1, "stride": 1}),
-    (pairs, [F, X, W], {"groups": 3}),
-    (lanes, [F], {"groups": 9}),
-]
-
-
-@pytest.fixture
-def small_tiles(monkeypatch):
-    constants = [
-        (tiles, "TILE_ELEMENTS", 60),
-        (patches, "MIN_TILE_ROWS", 4),
-        (abreast, "MIN_WIDTH", 12),
-        (abreast, "MIN_ROW_PRODUCTS", 1),
-        (abreast, "MIN_HEIGHT", 2),
-        (winograd, "MIN_TILE_BLOCKS", 2),
-        (depthwise, "FUSED_TAPS", 2),
-        (depthwise, "PARTIAL_SUMS", 60),
-        (blocks, "NARROW_SIDE", 6),
-        (lanes, "TILE_ELEMENTS", 60),
-        (bands, "BLOCK_CHANNELS", 12),
-    ]
-    for constant in constants:
-        monkeypatch.setattr(*constant)
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
-
-
-def name_of(method):
-    return method.__name__.rpartition(".")[2]
-
-
-@pytest.mark.usefixtures("x64", "small_tiles")
-@pytest.mark.parametrize(("method", "maps", "needs"), METHODS, ids=[name_of(row[0]) for row in METHODS])
-def test_a_method_matches_the_reference(method, maps, needs, monkeypatch):
-    choose, used = cpu.choose, set()
-
-    def force(problem, *sizes):
-        is_in_blocks = lax.Precision.HIGHEST in problem.precision  # what `bands` leaves
-        if problem.map not in maps or problem.geometry.groups != needs["groups"] or is_in_blocks:
-            return choose(problem, *sizes)
-        used.add(problem.map)
-        return method
-
-    monkeypatch.setattr(cpu, "choose", force)
-    for seed in range(100, 102 if method in (bands, overlaps, pairs, lanes) else 108):
-        case = random_conv(seed, **needs)
-        y = reference.conv(case.x, case.w, **case.options)
-        (dy,) = normal(seed + 1, y.shape)
-        found = value_and_grads(functools.partial(ops.conv, **case.options), (case.x, case.w), dy)
-        assert_close(found, (y, reference.conv_grads(case.x, case.w, dy, **case.options)))
-    assert used == set(maps)
-
-
-def test_real_layers_reach_every_method(monkeypatch):
-    choose, used = cpu.choose, set()
-    monkeypatch.setattr(cpu, "choose", lambda *problem: used.add(method := choose(*problem)) or method)
-    jax.clear_caches()
-    rare = [
-        layer for layer in slow_on_cpu_layers() if layer.name in ("audio_stereo", "atrous_24", "groups_of_2")
-    ]
-    for layer in [*listed_layers(), *rare, Layer("narrow 3-D", 1, 8, 8, (16, 16, 16), 3)]:
-        operator = functools.partial(ops.conv_transpose if layer.transposed else ops.conv, **layer.options)
-        shapes = (layer.batch, layer.in_channels, *layer.size), layer.weight_shape
-        gradients = jax.value_and_grad(lambda x, w, operator=operator: operator(x, w).sum(), (0, 1))
-        lowered(gradients, *(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes))
-    assert used >= {method for method, _, _ in METHODS}
+from support import assert_close, lowered, normal, value_and_grads
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-4), ("highest", 1e-5)])
@@ -247,3 +145,15 @@ def test_every_group_is_computed_where_blocks_do_not_divide_them(groups, channel
     x, w, dy = normal(0, image, (groups * channels, channels, 3, 3), image, dtype="float32")
     found = value_and_grads(functools.partial(ops.conv, **options), (x, w), dy)
     assert_close(found, (reference.conv(x, w, **options), reference.conv_grads(x, w, dy, **options)), 1e-5)
+
+
+@pytest.mark.parametrize("choice", ["auto", "plain"])
+@pytest.mark.parametrize("padding", [[(2, 2), (3, 1)], [(3, 1), (3, 3)], [(4, 1), (2, 2)]])
+def test_padding_past_the_kernel_on_one_side(padding, choice):
+    """The input gradient's own padding is then negative on that side."""
+    options = {"stride": [1, 1], "padding": padding, "dilation": [1, 1], "groups": 1}
+    x, w = normal(0, (3, 6, 9, 21), (12, 6, 3, 3), dtype="float32")
+    dy = reference.conv(x, w, **options).astype("float32")
+    with ops.methods(choice):
+        _, found = value_and_grads(functools.partial(ops.conv, **options), (x, w), dy)
+    assert_close(found, reference.conv_grads(x, w, dy, **options), 1e-5)

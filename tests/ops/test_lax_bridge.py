@@ -1,8 +1,8 @@
 """`conv_general_dilated` and `accelerate` against lax."""
 
+import collections
 import functools
 import inspect
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -44,20 +44,19 @@ def leftovers(function, *arguments):
     return str(jax.make_jaxpr(function)(*arguments)).count("conv_general_dilated[")
 
 
-def is_covered(lhs, rhs, options):
-    """Whether handgrad takes the call. Tracing is all that this costs."""
-    ours = functools.partial(ops.conv_general_dilated, **options)
-    return jax.eval_shape(ours, lhs, rhs).size and not leftovers(ours, lhs, rhs)
+def should_be_covered(lhs, rhs, options):
+    """By the manual's table. None for an input dilation that may be a weight gradient's."""
+    stock = functools.partial(lax.conv_general_dilated, **options)
+    if not 3 <= lhs.ndim <= 5 or not jax.eval_shape(stock, lhs, rhs).size:
+        return False
+    if max(options["lhs_dilation"]) == 1:
+        return True
+    return False if max(options["window_strides"]) > 1 and max(options["rhs_dilation"]) > 1 else None
 
 
-def nth_call(number, covered):
-    calls = map(random_call, itertools.count(1000 * number))
-    return next(call for call in calls if bool(is_covered(*call)) == covered)
-
-
-@pytest.mark.parametrize("number", range(8))
+@pytest.mark.parametrize("number", range(40))
 def test_random_calls_match_lax(number, platform):
-    lhs, rhs, options = nth_call(number + {"cpu": 0, "gpu": 8, "tpu": 16}[platform], covered=True)
+    lhs, rhs, options = random_call(number + {"cpu": 0, "gpu": 40, "tpu": 80}[platform])
     stock, ours = (functools.partial(module.conv_general_dilated, **options) for module in (lax, ops))
     (dy,) = normal(number, jax.eval_shape(stock, lhs, rhs).shape)
     expected = value_and_grads(stock, (lhs, rhs), dy)
@@ -66,11 +65,16 @@ def test_random_calls_match_lax(number, platform):
     assert_close(ops.accelerate(functools.partial(value_and_grads, stock))((lhs, rhs), dy), expected)
 
 
-@pytest.mark.parametrize("number", range(4))
-def test_other_calls_are_handed_to_lax_as_they_came(number):
-    lhs, rhs, options = nth_call(number, covered=False)
-    stock, ours = (functools.partial(module.conv_general_dilated, **options) for module in (lax, ops))
-    assert str(jax.make_jaxpr(ours)(lhs, rhs)) == str(jax.make_jaxpr(stock)(lhs, rhs))
+def test_the_documented_calls_are_taken_and_the_others_handed_to_lax_as_they_came():
+    verdicts = collections.Counter()
+    for lhs, rhs, options in map(random_call, range(120)):
+        stock, ours = (functools.partial(module.conv_general_dilated, **options) for module in (lax, ops))
+        verdicts[covered := should_be_covered(lhs, rhs, options)] += 1
+        if covered:
+            assert not leftovers(ours, lhs, rhs)
+        elif covered is False:
+            assert str(jax.make_jaxpr(ours)(lhs, rhs)) == str(jax.make_jaxpr(stock)(lhs, rhs))
+    assert min(verdicts[True], verdicts[False]) >= 20
 
 
 def test_the_signature_is_that_of_lax():

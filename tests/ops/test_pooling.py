@@ -11,8 +11,6 @@ import reference
 from handgrad import ops
 from support import assert_close, normal, value_and_grads
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 # shape, window, stride, padding, ceil_mode, dilation. Between them: joint and separate passes, gaps between
 # windows, windows that overlap much, and more taps than one pass holds.
 SLIDING = [
@@ -108,3 +106,30 @@ def test_an_infinity_reaches_only_its_filters_and_takes_their_signs(platform, x6
     weights = reference.resize_matrix(12, 24, "cubic")[:, 5]
     expected = np.where(weights == 0, 0, np.copysign(np.inf, weights))
     np.testing.assert_array_equal(ops.resize(x, 24, method="cubic", layout="CL")[0], expected)
+
+
+@pytest.mark.parametrize("results", [1, 2, 3])
+@pytest.mark.parametrize("choice", ["auto", "plain"])
+def test_the_mean_of_a_million_cells_keeps_its_digits(platform, choice, results):
+    x = np.full((1, 1, 1_000_000), 0.1, np.float32)
+    with ops.methods(choice):
+        np.testing.assert_allclose(ops.adaptive_avg_pool(x, results), 0.1, 2e-6)
+
+
+def test_adaptive_windows_whose_products_pass_32_bits():
+    (x,), results = normal(0, (1, 1, 1_000_003), dtype="float32"), 300_007
+    starts, ends = np.arange(results) * x.size // results, -(-np.arange(1, results + 1) * x.size // results)
+    sums, slopes = np.append(0, x.cumsum(dtype=float)), np.zeros(x.size + 1)
+    means = (sums[ends] - sums[starts]) / (ends - starts)
+    np.add.at(slopes, [starts, ends], np.outer([1, -1], means / (ends - starts)))
+    y, (dx,) = value_and_grads(lambda x: ops.adaptive_avg_pool(x, results), [x], np.float32([[means]]))
+    assert_close((y[0, 0], dx[0, 0]), (means, slopes.cumsum()[:-1]), 1e-6)
+
+
+@pytest.mark.parametrize("window", [(300, 70), (300, 1), (150, 35), (40, 40)])
+@pytest.mark.parametrize("choice", ["auto", "plain"])
+def test_a_large_window_keeps_its_nan(platform, choice, window):
+    x = np.ones((2, 16, 300, 70), np.float32)
+    x[1, 3, 5, 0] = np.nan
+    with ops.methods(choice):
+        assert np.argwhere(np.isnan(ops.max_pool(x, window))).tolist() == [[1, 3, 0, 0]]

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from handgrad import ops
+from handgrad.ops._methods.choice import Choice
+from handgrad.ops._methods.context import use
 from support import lowered
 
 OPERATORS = {
@@ -35,12 +37,59 @@ def test_the_program_grows_with_neither_the_image_nor_the_window(name):
     assert large < 1.2 * small
 
 
+LONG = {
+    "max": lambda x: ops.max_pool(x, 16, stride=1),
+    "dilated max": lambda x: ops.max_pool(x, 3, stride=2, dilation=5, padding=5),
+    "avg": lambda x: ops.avg_pool(x, 5, stride=2, padding=2, count_include_pad=False),
+    "adaptive max": lambda x: ops.adaptive_max_pool(x, x.shape[-1] // 3),
+    "adaptive avg": lambda x: ops.adaptive_avg_pool(x, 7),
+    "nearest": lambda x: ops.resize(x, scale=2),
+    "linear": lambda x: ops.resize(x, scale=4, method="linear"),
+    "cubic": lambda x: ops.resize(x, scale=0.5, method="cubic", antialias=True),
+}
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+@pytest.mark.parametrize("name", LONG)
+def test_constants_do_not_grow_with_a_signal(name, platform):
+    step = jax.value_and_grad(lambda x: jnp.sin(LONG[name](x)).sum())
+    short, long = (
+        len(lowered(step, jax.ShapeDtypeStruct((1, 2, cells), "float32"), platform=platform))
+        for cells in (10_000, 1_000_000)
+    )
+    assert long < 1.2 * short
+
+
+def test_a_gradients_work_does_not_grow_with_the_dilation():
+    def flops(dilation):
+        step = jax.grad(
+            lambda x: jnp.sin(ops.max_pool(x, 3, stride=1, padding="same", dilation=dilation)).sum()
+        )
+        with use(Choice(as_platform="gpu")):
+            return (
+                jax.jit(step).lower(jax.ShapeDtypeStruct((2, 8, 96, 96), "float32")).cost_analysis()["flops"]
+            )
+
+    assert flops(32) < 1.2 * flops(2)
+
+
 @pytest.mark.parametrize("name", OPERATORS)
 def test_accelerators_neither_loop_nor_round(name):
     x = jax.ShapeDtypeStruct((2, 8, 64, 64), "float32")
     gpu, tpu = (lowered(with_gradient(name, 20), x, platform=platform) for platform in ("cuda", "tpu"))
     assert "stablehlo.while" not in gpu + tpu and "stablehlo.case" not in gpu
-    assert all("HIGHEST" in line for line in (gpu + tpu).splitlines() if "dot_general" in line)
+    products = [line for line in (gpu + tpu).splitlines() if "dot_general" in line]
+    assert len(products) == (4 if name == "resize" else 0)  # a TPU's, for each axis in each direction
+    assert all("HIGHEST" in line for line in products)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_a_symbolic_image_size_is_refused_by_name(name):
+    x = jax.ShapeDtypeStruct((2, 8, *jax.export.symbolic_shape("height, width")), "float32")
+    with pytest.raises(
+        ValueError, match=r"need x's spatial size while tracing, got the symbolic .height, width"
+    ):
+        jax.export.export(jax.jit(OPERATORS[name]))(x)
 
 
 def test_a_linear_operator_can_be_transposed():

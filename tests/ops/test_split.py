@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from handgrad import ops
 from support import assert_close, normal, value_and_grads
 
-pytestmark = pytest.mark.usefixtures("x64", "quick_compiles")
+pytestmark = pytest.mark.usefixtures("x64")
 
 
 def explicit_mesh(**sizes):
@@ -131,3 +131,19 @@ def test_a_masked_batch_norm_on_a_split_batch_of_split_images():
     expected = jax.jit(norm)(x, mask)
     with jax.set_mesh(explicit_mesh(data=2, cells=2)):
         assert_close(jax.jit(norm)(jax.device_put(x, P("data", None, "cells")), mask), expected)
+
+
+@pytest.mark.parametrize(
+    "split_over", [(None, None, "b"), (None, "a", None), ("a", None, "b"), (None, "a", "b")]
+)
+def test_a_global_maximums_tie_goes_to_the_whole_images_first_cell(split_over):
+    x = np.random.default_rng(0).choice([0, 1, np.nan], (8, 4, 4, 4, 4), p=[0.9, 0.09, 0.01])
+
+    def step(x, **options):
+        return value_and_grads(functools.partial(ops.adaptive_max_pool, output_size=1, **options), [x], ones)
+
+    ones = np.ones((8, 4, 1, 1, 1))
+    expected = step(x)
+    with jax.set_mesh(explicit_mesh(a=2, b=2)):
+        found = step(jax.device_put(x, P(None, None, *split_over)), split_over=split_over)
+    jax.tree.map(np.testing.assert_array_equal, found, expected)

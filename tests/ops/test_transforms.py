@@ -133,7 +133,7 @@ def assert_same(transform, operator, *arguments):
     assert_close(transform(operator.ours)(*arguments), transform(operator.plain)(*arguments), 1e-9)
 
 
-@pytest.mark.parametrize("modes", ["f", "rr", "rf", "frr"])
+@pytest.mark.parametrize("modes", ["f", "r", "rr", "rf", "fr", "rrr", "frf", "frr"])
 def test_derivatives(operator, modes):
     assert_same(lambda f: derivatives(lambda x, w: jnp.sin(f(x, w)), modes), operator, *operator.arguments())
 

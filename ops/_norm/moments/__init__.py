@@ -1,36 +1,67 @@
 """Means and variances that survive a large mean, an outlier and a wide range, on one device or many.
 
-Each platform has its own cheapest way to be exact. Against overflow, the CPU weighs each term before it sums
-them, the GPU sums only short chunks of bfloat16, and the TPU checks its sums.
+Against overflow, `plain` and `passes` weigh each term before they sum them, `chunks` sums only short runs of
+bfloat16, and `checked` checks its sums.
 """
 
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
 
-from ..._core.checks import Ints
 from ..._core.masks import count_real
-from ..._core.platform import PerPlatform
 from ..._core.sharding import vary_together
-from .cpu import in_two_passes
-from .gpu import in_chunks
-from .pooling import Moments, reduced_shape
-from .tpu import about_zero
+from ..._methods.family import Family, Method, always
+from ..reduction import Reduced, Reduction, reduced_shape
+from .checked import about_zero
+from .chunks import in_chunks
+from .passes import in_two_passes
+from .plain import about_a_pivot
+from .pooling import Moments
 
 
-def local_moments(x: Array, mask: Array | None, axes: Ints, dtype: np.dtype) -> Moments:
-    """Constants of `dtype`, with `axes` reduced to size 1. Masked elements of `x` must be zero."""
-    count = count_real(mask, x.shape, axes, dtype)
+def local_moments(reduction: Reduction, x: Array, mask: Array | None, dtype: np.dtype) -> Moments:
+    """Constants of `dtype`, with the axes reduced to size 1. Masked elements of `x` must be zero."""
+    count = count_real(mask, x.shape, reduction.axes, dtype)
     arrays = vary_together(lax.stop_gradient(x), count, *([] if mask is None else [mask]))
-    pivot, offset, var = _of_array(tuple(axis - x.ndim for axis in axes), *arrays)
+    pivot, offset, var = _family(reduction, *arrays)
     return Moments(jnp.broadcast_to(count, var.shape), pivot, offset, var)
 
 
-def _result_types(axes: Ints, x: Any, count: Any, *_: Any) -> list[Any]:
-    return [count.update(shape=reduced_shape(x, axes), weak_type=False)] * 3
+class _Measured(Reduced):
+    """Its operands are x, the count and perhaps a mask."""
+
+    title = "moments"
+
+    def operands(self, draw: Callable[[ShapeDtypeStruct], np.ndarray]) -> list[np.ndarray]:
+        x, count, *masks = self.types
+        cells = np.full(count.shape, math.prod(x.shape[axis] for axis in self.axes), count.dtype)
+        return [draw(x) + x.dtype.type(1), cells, *(np.ones(mask.shape, bool) for mask in masks)]
+
+    def comparable(self, results: Sequence[Array]) -> Sequence[Array]:
+        pivot, offset, var = results
+        return [jnp.stack([pivot + offset, var])]
 
 
-# The axes count from the end, so that `vmap` may add one in front.
-_of_array = PerPlatform("handgrad_moments", _result_types, cpu=in_two_passes, gpu=in_chunks, tpu=about_zero)
+def _result_types(reduction: Reduction, x: Any, count: Any, *_: Any) -> list[Any]:
+    return [count.update(shape=reduced_shape(x, reduction.axes), weak_type=False)] * 3
+
+
+def _method(name: str, measure: Callable[..., list[Array]]) -> Method:
+    return Method(name, lambda case, *arrays: measure(case.axes, *arrays))
+
+
+_family = Family(
+    "handgrad_moments",
+    _result_types,
+    _Measured,
+    _method("plain", about_a_pivot),
+    {
+        "cpu": [(_method("passes", in_two_passes), always)],
+        "gpu": [(_method("chunks", in_chunks), always)],
+        "tpu": [(_method("checked", about_zero), always)],
+    },
+)

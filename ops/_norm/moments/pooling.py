@@ -1,7 +1,7 @@
 """Moments, and how those of parts give those of the whole."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -67,7 +67,7 @@ def merge(first: Sequence[Array], second: Sequence[Array]) -> Moments:
 
 def sample_mean(axes: Ints, is_unmasked: bool, x: Array, share: Array) -> Array:
     """A rough mean. `share` is one over the count of the whole."""
-    if is_unmasked and len(axes) > 1 and 0 not in x.shape:
+    if is_unmasked and len(axes) > 1:
         x = lax.slice_in_dim(x, 0, -(-x.shape[axes[1]] // SAMPLE_SHARE), axis=axes[1])
         share = 1 / count_real(None, x.shape, axes, share.dtype)
     return (x.astype(share.dtype) * share).sum(axes, keepdims=True)
@@ -83,7 +83,3 @@ def from_rough_mean(rough: Array, mean_about: Callable[[Array, bool], Array]) ->
     limit = jnp.sqrt(square)  # no offset is larger; this leaves equal values none
     offset = jnp.clip((rough - pivot) + correction, -limit, limit)
     return [pivot, offset, jnp.maximum(square - offset**2, 0)]
-
-
-def reduced_shape(x: Any, axes: Ints) -> tuple[Any, ...]:
-    return tuple(1 if axis - x.ndim in axes else size for axis, size in enumerate(x.shape))

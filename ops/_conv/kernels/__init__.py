@@ -1,0 +1,1 @@
+"""The methods that end a chain, one to a file."""

@@ -1,0 +1,1 @@
+"""The methods that leave a simpler convolution, one to a file."""

@@ -1,0 +1,141 @@
+"""The CPU's rules."""
+
+import math
+
+from ..._core import xla
+from ..._methods.family import Rule, always
+from ..geometry import Map
+from ..kernels import (
+    abreast,
+    crossed,
+    depthwise,
+    direct,
+    lanes,
+    overlaps,
+    patches,
+    plain,
+    pointwise,
+    winograd,
+)
+from ..layer import Layer
+from ..rewrites import bands, blocks, mirror, pairs, phases
+
+# With this many inputs and few cells, reading the weights is the cost, and `patches` reads them once.
+WIDE_INPUTS = 64
+# Winograd's method pays if its multiplications are at most this share of a direct method's. It must save
+# more if its products get one thread, and less in a weight gradient, where XLA has no quick kernel.
+WINOGRAD_SHARE, WINOGRAD_SHARE_ON_ONE_THREAD = 0.62, 0.51
+WINOGRAD_SHARE_OF_WEIGHT_GRAD = 0.7
+# A product per tap pays below this share of a direct method's multiplications, or half of it where copying
+# the weights counts.
+OVERLAPS_SHARE = 0.5
+# Up to this many pairs of an input and an output to a group, copying x for each beats multiplying zeros.
+# A stride leaves fewer products to repay the copies.
+MAX_PAIRS = 8
+# With more pairs than this, blocks multiply few enough zeros: with four times as many, where a stride or a
+# single tap leaves few products to repay their copies.
+MAX_LANE_PAIRS = 16
+# Crossed taps pay if they leave this share of the gathering. With more inputs, the products rule the time.
+CROSSED_SHARE, CROSSED_INPUTS = 0.75, 32
+# With at most this many channels on both sides, XLA takes a slower convolution, which no width helps.
+FEW_CHANNELS = 16
+# Where XLA's convolution is weak, it uses one thread for a row of fewer multiplications and at most this many
+# outputs. With a smaller patch than this, making the rows longer costs more than the threads save.
+THREADED_ROW_PRODUCTS, ONE_THREAD_OUTPUTS, SMALL_PATCH = 5 << 20, 128, 64
+
+
+def _mostly_meets_padding(layer: Layer) -> bool:
+    if not overlaps.is_right_but_for_the_map(layer):
+        return False
+    return overlaps.relative_cost(layer.geometry) < OVERLAPS_SHARE / (2 if _has_little_reuse(layer) else 1)
+
+
+def _has_little_reuse(layer: Layer) -> bool:
+    """Whether each input or each weight is used so seldom that nothing beats a plain product."""
+    geometry, cells = layer.geometry, math.prod(layer.geometry.output_size)
+    weights_outweigh_patches = layer.batch * cells <= 2 * layer.outputs and layer.inputs >= WIDE_INPUTS
+    kernel_fills_image = not geometry.is_strided and 2 * cells < math.prod(geometry.input_size)
+    return geometry.taps == 1 or weights_outweigh_patches or kernel_fills_image
+
+
+def _saves_products(layer: Layer) -> bool:
+    plan = winograd.plan(layer.geometry, layer.batch, layer.inputs, layer.outputs)
+    if layer.map is Map.WEIGHT_GRAD:
+        return plan.cost < WINOGRAD_SHARE_OF_WEIGHT_GRAD
+    return plan.cost < (WINOGRAD_SHARE if plan.is_threaded else WINOGRAD_SHARE_ON_ONE_THREAD)
+
+
+def _has_few_pairs(layer: Layer) -> bool:
+    repays = layer.geometry.taps > 1 and layer.outputs * math.prod(layer.geometry.stride) <= 2 * MAX_PAIRS
+    return repays and layer.inputs * layer.outputs <= MAX_PAIRS
+
+
+def _is_better_backwards(layer: Layer) -> bool:
+    """A weight gradient gathers x at every tap, so x had better be the narrower operand."""
+    return layer.map is Map.INPUT_GRAD or layer.inputs > layer.outputs
+
+
+def _fills_lanes(layer: Layer) -> bool:
+    most_pairs = MAX_LANE_PAIRS * (4 if layer.geometry.is_strided or layer.geometry.taps == 1 else 1)
+    return 1 < layer.inputs * layer.outputs <= most_pairs and layer.groups >= lanes.LANES
+
+
+def _adds_up_short_rows(layer: Layer) -> bool:
+    overlapping = layer.geometry.taps > math.prod(layer.geometry.stride)
+    return overlapping and layer.inputs <= phases.VECTOR_CHANNELS
+
+
+def _gathers_less_crossed(layer: Layer) -> bool:
+    in_patches = layer.geometry.output_size[-1] * layer.geometry.taps * layer.inputs
+    in_crosses = crossed.gathered(layer.geometry, layer.inputs, layer.outputs)
+    return in_crosses < CROSSED_SHARE * in_patches and layer.inputs <= CROSSED_INPUTS
+
+
+def _is_quick_in_xla(layer: Layer) -> bool:
+    return layer.geometry.rank < 3 and not xla.CPU_CONVOLUTION_IS_WEAK
+
+
+def _strides_slowly_in_xla(layer: Layer) -> bool:
+    is_narrow = layer.inputs > 1 and max(layer.inputs, layer.outputs) <= FEW_CHANNELS
+    return layer.geometry.is_strided and (layer.inputs >= WIDE_INPUTS or is_narrow)
+
+
+def _needs_a_wider_image(layer: Layer) -> bool:
+    geometry, outputs, patch = layer.geometry, layer.outputs, layer.geometry.taps * layer.inputs
+    can_thread = layer.inputs > FEW_CHANNELS or (outputs > FEW_CHANNELS and patch >= SMALL_PATCH)
+    narrow = (
+        geometry.output_size[-1] * patch * outputs < THREADED_ROW_PRODUCTS and outputs <= ONE_THREAD_OUTPUTS
+    )
+    unpadded = max(geometry.low[-1], geometry.high[-1]) <= 0 and geometry.spans[-1] > geometry.stride[-1]
+    return geometry.rank == 3 or (can_thread and narrow) or unpadded
+
+
+RULES: list[Rule] = [
+    (plain.METHOD, lambda layer: not layer.can_loop),
+    # What a rewrite was made for.
+    (patches.METHOD, lambda layer: "phases" in layer.within),
+    (depthwise.METHOD, lambda layer: "pairs" in layer.within),
+    # Special geometries.
+    (pointwise.METHOD, always),
+    (bands.METHOD, bands.suits),
+    (blocks.METHOD, bands.suits),
+    (overlaps.METHOD, _mostly_meets_padding),
+    (mirror.METHOD, lambda layer: layer.map is Map.INPUT_GRAD and _mostly_meets_padding(layer)),
+    (winograd.METHOD, lambda layer: _has_little_reuse(layer) and _saves_products(layer)),
+    (patches.METHOD, _has_little_reuse),
+    (pairs.METHOD, _has_few_pairs),
+    (mirror.METHOD, _is_better_backwards),
+    # Other grouped layers.
+    (lanes.METHOD, _fills_lanes),
+    (depthwise.METHOD, lambda layer: layer.groups > 1),
+    (blocks.METHOD, always),
+    # Other dense layers.
+    (winograd.METHOD, _saves_products),
+    (phases.METHOD, _adds_up_short_rows),
+    (crossed.METHOD, _gathers_less_crossed),
+    (direct.METHOD, _is_quick_in_xla),
+    (patches.METHOD, _strides_slowly_in_xla),
+    (abreast.METHOD, _needs_a_wider_image),
+    (direct.METHOD, always),
+    (patches.METHOD, always),
+]

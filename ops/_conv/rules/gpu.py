@@ -1,0 +1,43 @@
+"""The GPU's rules. None leads to a loop or a branch, which would wait for the host."""
+
+import math
+import operator
+
+from ..._methods.family import Rule, always, never
+from ..geometry import Map
+from ..kernels import cudnn, disjoint, shifts
+from ..layer import Layer
+from ..rewrites import dilated, spaced, tall
+
+
+def _fills_a_whole_input(layer: Layer) -> bool:
+    """cuDNN would need one more transposed copy of the weight."""
+    return layer.map is Map.INPUT_GRAD and layer.geometry.is_fully_connected
+
+
+def _has_tiny_images(layer: Layer) -> bool:
+    geometry, cells = layer.geometry, math.prod(layer.geometry.output_size)
+    if layer.batch * cells <= geometry.taps:
+        return False
+    if layer.map is Map.INPUT_GRAD:
+        return cells < geometry.taps
+    # With even padding nothing is filled, and the transposes cost less than making gaps would.
+    is_cheaper = geometry.low != geometry.high or geometry.kernel_size[0] <= geometry.stride[0]
+    return is_cheaper and all(map(operator.le, geometry.output_size, geometry.kernel_size))
+
+
+def _reaches_a_strided_gradient(layer: Layer) -> bool:
+    """XLA never calls cuDNN's grouped input gradient, nor a gradient with both a stride and a dilation."""
+    return not layer.geometry.is_dilated and (layer.groups == 1 or layer.map is Map.WEIGHT_GRAD)
+
+
+RULES: list[Rule] = [
+    (cudnn.METHOD, lambda layer: bool({"dilated", "tall"} & set(layer.within))),
+    (disjoint.METHOD, _fills_a_whole_input),
+    (cudnn.METHOD, lambda layer: layer.map is Map.FORWARD or not layer.geometry.is_strided),
+    (dilated.METHOD, always),
+    (tall.METHOD, _has_tiny_images),
+    (cudnn.METHOD, _reaches_a_strided_gradient),
+    (shifts.METHOD, always),
+    (spaced.METHOD, never),
+]

@@ -1,0 +1,94 @@
+"""The choice of methods that is in force."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from .choice import Choice
+from .family import known_names
+from .plan import DEFAULTS, Plan
+
+VARIABLE = "HANDGRAD_METHODS"
+# Its value is part of the key of `jit` and of JAX's other caches.
+_in_force = jax.make_user_context(None)
+
+
+def methods(
+    choice: str | os.PathLike[str] | Plan | None = None, *, without: str | Iterable[str] = ()
+) -> contextlib.AbstractContextManager[None]:
+    """A context that sets how the operators which are called inside it compute, their gradients included.
+
+    Args:
+        choice: "auto" for the platform's rules, "plain" for stock JAX's forms, or a plan from `tune`, or its
+            file. `None` keeps the enclosing choice, which at first is `HANDGRAD_METHODS`, or else "auto".
+        without: Names of methods to leave out, beside those that are left out already, even from a plan.
+
+    Example:
+        >>> x, weight = jnp.ones((8, 64, 32, 32)), jnp.ones((64, 64, 3, 3))
+        >>> with ops.methods("plain"):
+        ...     ops.explain(ops.conv, x, weight).rows[0].method
+        'plain'
+    """
+    return _entered(None if choice is None else _parse(choice, "choice"), _parse_names(without))
+
+
+def current_choice() -> Choice:
+    return _in_force.value or _from_environment(os.environ.get(VARIABLE) or "auto")
+
+
+def use(choice: Choice) -> contextlib.AbstractContextManager[None]:
+    """Puts exactly this choice in force."""
+    return _in_force(choice)
+
+
+@contextlib.contextmanager
+def _entered(choice: Choice | None, without: frozenset[str]) -> Iterator[None]:
+    outer = current_choice()
+    with use(
+        dataclasses.replace(choice or outer, without=outer.without | without, as_platform=outer.as_platform)
+    ):
+        yield
+
+
+@functools.cache
+def _from_environment(value: str) -> Choice:
+    """Read at the first call, not at import: checking a plan's device starts JAX's backend."""
+    return _parse(value, VARIABLE)
+
+
+def _parse(choice: Any, name: str) -> Choice:
+    if isinstance(choice, Plan):
+        return choice.on_this_device()
+    if not isinstance(choice, (str, os.PathLike)):
+        raise TypeError(
+            f"{name} must be 'auto', 'plain', a plan or a plan's file, got {type(choice).__name__}"
+        )
+    if isinstance(choice, str) and choice.lower() in DEFAULTS:
+        return Choice(choice.lower())
+    if not os.path.exists(choice):
+        hint = ": a single method can only be left out, by `without`" if choice in known_names() else ""
+        raise ValueError(
+            f"{name} must be 'auto', 'plain' or a plan's file, and {os.fspath(choice)!r} is no file{hint}"
+        )
+    return Plan.load(Path(choice)).on_this_device()
+
+
+def _parse_names(without: Any) -> frozenset[str]:
+    names = [without] if isinstance(without, str) or not isinstance(without, Iterable) else list(without)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"without must hold the names of methods, got {without!r}")
+    known = [name for name in known_names() if name != "plain"]
+    for name in map(str.lower, names):
+        if name == "plain":
+            raise ValueError(
+                "'plain' cannot be left out: it is the one method that is right for every problem"
+            )
+        if name not in known:
+            raise ValueError(f"without names no method {name!r}: the methods are {', '.join(known)}")
+    return frozenset(map(str.lower, names))

@@ -1,0 +1,72 @@
+"""Moments in one pass, with no branch, that measures short chunks of cells.
+
+A GPU splits a long sum into two kernels anyway. Here the second one merges the chunks.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..._core.checks import Ints
+from ..reduction import reduced_shape
+from .pooling import Moments, merge
+
+# From 32 cells on, XLA splits a reduction among threads, and then stores its constant operands.
+CHUNK_CELLS = 31
+# Similar bfloat16 numbers have squares of 16 bits, so this many add up in float32 without rounding.
+BFLOAT16_CHUNK_CELLS = 256
+
+
+def in_chunks(axes: Ints, x: Array, count: Array, mask: Array | None = None) -> list[Array]:
+    shape = reduced_shape(x, axes)
+    is_short = x.dtype == jnp.bfloat16
+    lengths = _chunk_lengths(x.shape, axes, BFLOAT16_CHUNK_CELLS if is_short else CHUNK_CELLS)
+    real = jnp.ones((1,) * x.ndim, count.dtype) if mask is None else mask.astype(count.dtype)
+    real = jnp.broadcast_to(real, [n if k > 1 else m for n, m, k in zip(x.shape, real.shape, lengths)])
+    x, real = _chunked(x, lengths).astype(count.dtype), _chunked(real, lengths)
+    within = tuple(range(1, x.ndim, 2))
+    if is_short:
+        chunks = _chunks_about_zero(x, real.sum(within), within)
+    else:
+        chunks = _merged(Moments(jnp.broadcast_to(real, x.shape), x, *[jnp.zeros_like(x)] * 2), within)
+    merged = _merged(chunks, [axis % len(lengths) for axis in axes])
+    return [part.reshape(shape) for part in merged[1:]]
+
+
+def _chunk_lengths(shape: Sequence[Any], axes: Ints, room: int) -> list[int]:
+    """A chunk keeps clear of the batch axis, which may be sharded."""
+    lengths = [1] * len(shape)
+    for axis in reversed(axes[1:]):
+        if room and isinstance(size := shape[axis], int):
+            lengths[axis] = math.ceil(size / math.ceil(size / room))
+            room //= size
+    return lengths
+
+
+def _chunked(array: Array, lengths: Sequence[int]) -> Array:
+    """Splits each axis into chunks and their cells. The last chunk is filled up with zeros."""
+    array = jnp.pad(array, [(0, -size % length) for size, length in zip(array.shape, lengths)])
+    return array.reshape([n for size, length in zip(array.shape, lengths) for n in (size // length, length)])
+
+
+def _chunks_about_zero(x: Array, count: Array, within: Ints) -> Moments:
+    total, squares, cells = x.sum(within), (x * x).sum(within), jnp.maximum(count, 1)
+    # Moves both sums to near the chunk's mean, by a step so short that its products do not round.
+    pivot = lax.reduce_precision(total / cells, jnp.finfo(x.dtype).nexp, jnp.finfo(jnp.bfloat16).nmant)
+    rest = total - cells * pivot
+    var = ((squares - pivot * total) - pivot * rest) / cells - (rest / cells) ** 2
+    return Moments(jnp.broadcast_to(count, var.shape), pivot, rest / cells, jnp.maximum(var, 0))
+
+
+def _merged(parts: Moments, axes: Sequence[int]) -> Moments:
+    return lax.reduce(parts, Moments(*[jnp.zeros((), parts.var.dtype)] * 4), _merge_about_the_mean, axes)
+
+
+def _merge_about_the_mean(first: Moments, second: Moments) -> Moments:
+    """Or the pivot would stay the first cell, which may be an outlier."""
+    count, pivot, offset, var = merge(first, second)
+    mean = pivot + offset
+    return Moments(count, mean, (pivot - mean) + offset, var)

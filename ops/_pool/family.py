@@ -1,0 +1,67 @@
+"""What the primitives of pooling and resizing share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from jax import Array
+from jax.interpreters import ad
+
+from .._methods.family import Case, Family, Method, Rule
+from .._methods.words import by, listed
+from .runs import Stencil
+from .windows import Sliding, all_sliding
+
+
+class Pool(Case[Stencil]):
+    """Its first operand is the array that the stencil reads."""
+
+    title: ClassVar[str]
+
+    @property
+    def stencil(self) -> Stencil:
+        return self.problem
+
+    @property
+    def sliding(self) -> list[Sliding]:
+        return all_sliding(self.stencil)
+
+    @property
+    def part(self) -> str:
+        return "input gradient" if self.stencil.transposed else "forward"
+
+    @property
+    def shapes(self) -> str:
+        source = self.types[0]
+        images = [by(*shape) for shape in (source.shape, self.stencil.result_shape(source.shape))]
+        x, y = reversed(images) if self.stencil.transposed else images
+        window = f", window {by(*(axis.kernel for axis in self.sliding))}" if self.sliding else ""
+        return f"{source.dtype} {x} to {y}{window}"
+
+    @property
+    def key(self) -> str:
+        source, axes = self.types[0], "".join(f" ({axis.key})" for axis in self.stencil.axes)
+        flags = {"transposed": self.stencil.transposed, "sharded": not self.site.is_local}
+        return listed(f"{self.title} {source.dtype}", of=source.shape, **flags) + axes
+
+
+def family(name: str, case: type[Pool], plain: Method, rules: Mapping[str, Sequence[Rule]]) -> Family:
+    def result_types(stencil: Stencil, array: Any, *_: Any) -> list[Any]:
+        return [array.update(shape=stencil.result_shape(array.shape), weak_type=False)]
+
+    return Family(name, result_types, case, plain, rules)
+
+
+def linear(function: Family) -> Callable[..., Array]:
+    """For methods that are linear in the first array. Derivatives and transposes run on those methods too."""
+
+    def jvp(arrays: Sequence[Array], tangents: Sequence[Any], *, options: Stencil) -> Any:
+        return function(options, *arrays), function(options, tangents[0], *arrays[1:])
+
+    def transpose(
+        cotangents: Sequence[Any], _: Any, *constants: Array, options: Stencil
+    ) -> list[Array | None]:
+        cotangent = ad.instantiate_zeros(cotangents[0])
+        return [*function(options.transpose(), cotangent, *constants), *[None] * len(constants)]
+
+    ad.primitive_jvps[function.primitive], ad.primitive_transposes[function.primitive] = jvp, transpose
+    return lambda stencil, *arrays: function(stencil, *arrays)[0]
