@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick lint notebooks bench bench-compiled test-compiled
+.PHONY: demo test sweep quick lint notebooks bench bench-compiled test-compiled
 
 # On a CPU, two virtual devices. On a GPU or TPU, all that there are.
 demo: $(VENV)/has-train
@@ -10,6 +10,12 @@ demo: $(VENV)/has-train
 
 test: $(VENV)/has-test
 	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
+
+# The drawn problems of `make test`, more of them and from another seed. It fails if a method's branch is never reached.
+SEED ?= 1
+SCALE ?= 3
+sweep: $(VENV)/has-test
+	$(BIN)/pytest -n auto --dist worksteal tests/sweeps --seed $(SEED) --scale $(SCALE) --cov $(ARGS)
 
 quick: $(VENV)/has-test
 	$(BIN)/pytest -n auto tests/ops/test_errors.py tests/ops/test_cases.py tests/ops/test_losses.py \

@@ -5,6 +5,7 @@ import dataclasses
 import random
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -105,6 +106,11 @@ def reported_layers() -> list[Layer]:
     return [
         Layer("transposed_3d", 1, 64, 32, (16, 16, 16), 4, 2, 1, transposed=True),
         Layer("transposed_stride_64", 1, 256, 32, (256,), 128, 64, 32, transposed=True),
+        Layer("transposed_3d_to_1", 1, 64, 1, (32, 32, 32), 4, 2, 1, transposed=True),
+        Layer("patch_embedding", 4, 3, 768, (224, 224), 16, 16),
+        Layer("depthwise_3x3", 8, 144, 144, (56, 56), 3, 1, 1, 1, 144),
+        Layer("depthwise_1d", 8, 256, 256, (1024,), 15, 1, 7, 1, 256),
+        Layer("depthwise_dilated", 2, 256, 256, (65, 65), 3, 1, 6, 6, 256),
         Layer("strided_dilated", 8, 64, 128, (56, 56), 3, 2, 2, 2),
         Layer("depthwise_5x5_strided", 8, 240, 240, (28, 28), 5, 2, 2, 1, 240),
         Layer("resnext_strided", 8, 256, 256, (56, 56), 3, 2, 1, 1, 32),
@@ -197,3 +203,16 @@ def _describe(layer: Layer) -> str:
     shape = "x".join(map(str, (layer.batch, *layer.size)))
     channels = f"{layer.in_channels}>{layer.out_channels}"
     return f"{layer.name} {shape} {channels} k{layer.kernel} s{layer.stride} g{layer.groups}"
+
+
+def published_layers() -> list[dict[str, Any]]:
+    """The distinct convolutions of 29 architectures from timm and Transformers, with PyTorch's options."""
+
+    def parsed(name: str, text: str) -> Any:
+        if name == "network":
+            return text
+        is_number = name in ("transposed", "inputs", "outputs", "groups")
+        return int(text) if is_number else tuple(map(int, text.split("x")))
+
+    with Path(__file__).with_name("published-layers.csv").open(newline="") as file:
+        return [{name: parsed(name, text) for name, text in row.items()} for row in csv.DictReader(file)]

@@ -1,4 +1,4 @@
-"""Naive float64 NumPy versions of the operators, written from their definitions. Channels come first."""
+"""Plain float64 NumPy versions of the operators, written from their definitions. Channels come first."""
 
 import itertools
 
@@ -15,43 +15,55 @@ def _source(index, size, mode):
     return {"zeros": None, "replicate": min(max(index, 0), size - 1), "circular": index % size}[mode]
 
 
-def _terms(x_shape, w_shape, out_size, stride, padding, dilation, groups, padding_mode):
-    """Yields indices into x, w and y: the `(N, I)`, `(O, I)` and `(N, O)` blocks that meet in one product."""
-    inputs, outputs = w_shape[1], w_shape[0] // groups
-    for cell, tap in itertools.product(np.ndindex(*out_size), np.ndindex(*w_shape[2:])):
-        axes = zip(cell, tap, stride, dilation, padding, x_shape[2:])
-        source = [_source(p * s + k * d - low, size, padding_mode) for p, k, s, d, (low, _), size in axes]
-        if None not in source:
-            for group in range(groups):
-                i, o = (
-                    slice(group * inputs, (group + 1) * inputs),
-                    slice(group * outputs, (group + 1) * outputs),
-                )
-                yield (slice(None), i, *source), (o, slice(None), *tap), (slice(None), o, *cell)
+def _taps(size, kernel, out_size, stride, padding, dilation, padding_mode):
+    """Yields each tap, with indices for the cells of x and of y that it joins."""
+
+    def along(n, taps, results, stride, dilation, padding):
+        for k in range(taps):
+            sources = [
+                _source(p * stride + k * dilation - padding[0], n, padding_mode) for p in range(results)
+            ]
+            if met := [p for p, q in enumerate(sources) if q is not None]:
+                yield k, [sources[p] for p in met], met
+
+    for axes in itertools.product(*map(along, size, kernel, out_size, stride, dilation, padding)):
+        tap, x_cells, y_cells = zip(*axes)
+        yield (..., *tap), (..., *np.ix_(*x_cells)), (..., *np.ix_(*y_cells))
+
+
+def _by_group(image, groups):
+    """`(N, groups, channels of a group, cells)`"""
+    return image.reshape(len(image), groups, image.shape[1] // groups, -1)
 
 
 def conv(x, w, *, stride, padding, dilation, groups, padding_mode="zeros"):
     axes = zip(x.shape[2:], w.shape[2:], stride, dilation, padding)
     size = [(n + low + high - d * (k - 1) - 1) // s + 1 for n, k, s, d, (low, high) in axes]
     y = np.zeros((len(x), len(w), *size), np.result_type(x, w, float))
-    for at_x, at_w, at_y in _terms(x.shape, w.shape, size, stride, padding, dilation, groups, padding_mode):
-        y[at_y] += x[at_x] @ w[at_w].T
+    for tap, at_x, at_y in _taps(x.shape[2:], w.shape[2:], size, stride, padding, dilation, padding_mode):
+        cells, matrices = x[at_x].astype(y.dtype), w[tap].reshape(groups, -1, w.shape[1]).astype(y.dtype)
+        y[at_y] += (matrices @ _by_group(cells, groups)).reshape(*y.shape[:2], *cells.shape[2:])
     return y
 
 
 def conv_grads(x, w, dy, *, stride, padding, dilation, groups, padding_mode="zeros"):
     """dx, which is the transposed convolution of dy, and dw."""
     dx, dw = (np.zeros(array.shape, np.result_type(array, dy, float)) for array in (x, w))
-    for at_x, at_w, at_y in _terms(
-        x.shape, w.shape, dy.shape[2:], stride, padding, dilation, groups, padding_mode
+    for tap, at_x, at_y in _taps(
+        x.shape[2:], w.shape[2:], dy.shape[2:], stride, padding, dilation, padding_mode
     ):
-        dx[at_x] += dy[at_y] @ w[at_w]
-        dw[at_w] += dy[at_y].T @ x[at_x]
+        cells, matrices = x[at_x].astype(dw.dtype), w[tap].reshape(groups, -1, w.shape[1]).astype(dx.dtype)
+        part = _by_group(dy[at_y].astype(dx.dtype), groups)
+        dw[tap] = (part @ _by_group(cells, groups).mT).sum(0).reshape(w.shape[:2])
+        if padding_mode == "zeros":
+            dx[at_x] += (matrices.mT @ part).reshape(cells.shape)
+        else:  # a cell may be read twice
+            np.add.at(dx, at_x, (matrices.mT @ part).reshape(cells.shape))
     return dx, dw
 
 
 def batch_norm(x, scale, bias, dy, mask=True, eps=1e-5):
-    """y, (mean, var), (dx, dscale, dbias), with dx from each channel's full Jacobian."""
+    """y, (mean, var), (dx, dscale, dbias), by each channel's Jacobian: (I - (1 + u uᵀ) / n) / std."""
     mask = np.broadcast_to(mask, x.shape)
     y, dx = np.zeros(x.shape), np.zeros(x.shape)
     mean, var, dscale, dbias = np.zeros((4, x.shape[1]))
@@ -60,8 +72,10 @@ def batch_norm(x, scale, bias, dy, mask=True, eps=1e-5):
         values, cotangent = x[:, c][real].astype(float), dy[:, c][real].astype(float)
         mean[c], var[c] = values.mean(), values.var()
         unit = (values - mean[c]) / np.sqrt(var[c] + eps)
-        jacobian = (np.eye(len(unit)) - (1 + np.outer(unit, unit)) / len(unit)) / np.sqrt(var[c] + eps)
-        y[:, c][real], dx[:, c][real] = unit * scale[c] + bias[c], scale[c] * cotangent @ jacobian
+        pulled = (cotangent - (cotangent.sum() + (cotangent @ unit) * unit) / len(unit)) / np.sqrt(
+            var[c] + eps
+        )
+        y[:, c][real], dx[:, c][real] = unit * scale[c] + bias[c], scale[c] * pulled
         dscale[c], dbias[c] = cotangent @ unit, cotangent.sum()
     return y, (mean, var), (dx, dscale, dbias)
 
@@ -87,33 +101,38 @@ def sliding_cells(size, window, stride, padding, dilation=1, ceil_mode=False):
 
 
 def adaptive_cells(size, outputs):
-    return [
-        [q for q in range(size) if p * size < (q + 1) * outputs and q * outputs < (p + 1) * size]
-        for p in range(outputs)
-    ]
+    q = np.arange(size)
+    return [q[(p * size < (q + 1) * outputs) & (q * outputs < (p + 1) * size)] for p in range(outputs)]
 
 
 def pool(x, dy, windows, kind, count_include_pad=True):
     """y and dx, from each axis's windows."""
-    y, dx = np.zeros(dy.shape), np.zeros(x.shape)
-    for at in np.ndindex(*dy.shape):
-        padded = list(itertools.product(*(axis[p] for axis, p in zip(windows, at[2:]))))
-        cells = [at[:2] + q for q in padded if all(0 <= i < n for i, n in zip(q, x.shape[2:]))]
-        count = len(padded if count_include_pad else cells)
-        if kind == "max":
-            nans = [cell for cell in cells if np.isnan(x[cell])]
-            cells, count = [nans[-1] if nans else max(cells, key=x.__getitem__)], 1
-        for cell in cells:
-            y[at] += x[cell] / count
-            dx[cell] += dy[at] / count
-    return y, dx
+    images, size = x.reshape(-1, np.prod(x.shape[2:])).astype(float), x.shape[2:]
+    y, dx = np.zeros((len(images), *dy.shape[2:])), np.zeros(images.shape)
+    cotangents, every = dy.reshape(y.shape).astype(float), np.arange(len(images))
+    for at in np.ndindex(*dy.shape[2:]):
+        padded = [axis[p] for axis, p in zip(windows, at)]
+        real = [[q for q in cells if 0 <= q < n] for cells, n in zip(padded, size)]
+        cells = np.ravel_multi_index(np.ix_(*real), size).ravel()
+        values, cotangent = images[:, cells], cotangents[:, *at]
+        if kind == "max":  # the last NaN, or else the first of the largest
+            last_nan = len(cells) - 1 - np.isnan(values)[:, ::-1].argmax(1)
+            winner = np.where(np.isnan(values).any(1), last_nan, values.argmax(1))
+            y[:, *at] = values[every, winner]
+            dx[every, cells[winner]] += cotangent
+        else:
+            count = np.prod(list(map(len, padded))) if count_include_pad else len(cells)
+            y[:, *at] = values.sum(1) / count
+            dx[:, cells] += cotangent[:, None] / count
+    return y.reshape(dy.shape), dx.reshape(x.shape)
 
 
 def _filter(distance, method, slope):
-    d = abs(distance)
-    if method == "linear" or d >= 2:
-        return max(1 - d, 0)
-    return np.polyval([slope + 2, -slope - 3, 0, 1] if d < 1 else slope * np.array([1, -5, 8, -4]), d)
+    d = np.abs(distance)
+    if method == "linear":
+        return np.maximum(1 - d, 0)
+    near, far = np.polyval([slope + 2, -slope - 3, 0, 1], d), slope * np.polyval([1, -5, 8, -4], d)
+    return np.select([d < 1, d < 2], [near, far])
 
 
 def resize_matrix(size, outputs, method, align_corners=False, antialias=False):
@@ -122,13 +141,14 @@ def resize_matrix(size, outputs, method, align_corners=False, antialias=False):
     spacing = (size - 1) / max(outputs - 1, 1) if align_corners else size / outputs
     for p, row in enumerate(matrix):
         centre = p * spacing if align_corners else (p + 0.5) * spacing - 0.5
-        if method.startswith("nearest"):
-            row[(2 * p + (method == "nearest_exact")) * size // (2 * outputs)] = 1
+        if method.startswith("nearest"):  # PyTorch finds the cell in float32
+            place = np.float32(p + 0.5 * (method == "nearest_exact")) * np.float32(spacing)
+            row[min(int(place), size - 1)] = 1
         elif antialias:
-            row += [_filter((q - centre) / max(spacing, 1), method, -0.5) for q in range(size)]
+            row += _filter((np.arange(size) - centre) / max(spacing, 1), method, -0.5)
         else:
-            for q in range(-3, size + 3):
-                row[min(max(q, 0), size - 1)] += _filter(q - centre, method, -0.75)
+            cells = np.arange(int(centre) - 3, int(centre) + 4)
+            np.add.at(row, cells.clip(0, size - 1), _filter(cells - centre, method, -0.75))
     return matrix / matrix.sum(1, keepdims=True)
 
 
