@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import chart, convolutions, norms_and_losses, pooling, pytorch, shipped, steps
+from benchmarks import chart, convolutions, norms_and_losses, pooling, pytorch, shipped, steps, tuning
 from benchmarks.layers import listed_layers, random_layers, slow_on_cpu_layers
 
 SECTIONS = [
@@ -24,6 +24,7 @@ SECTIONS = [
     "per-example",
     "variants",
     "scaling",
+    "tuning",
 ]
 # One of each kind, for the sections that would be slow on the whole list.
 SAMPLE = {"resnet_3x3_early", "resnet_1x1", "dcgan_down", "mobilenet_depthwise", "unet_3d", "dcgan_up"}
@@ -79,6 +80,9 @@ def main() -> None:
                 convolutions.variants(listed)
             case "scaling":
                 convolutions.scaling(sample)
+            case "tuning":
+                tuning.explaining()
+                tuning.tuning()
 
 
 main()

@@ -66,15 +66,15 @@ class Training:
         self.network, self.dtype, self.penalty = network, dtype, penalty
         self.x, self.initial = normal(*shape), Initialiser(network, shape[-1])
 
-    def in_jax(self, library: type[Library], wrap: Callable[..., Any] = lambda loss: loss) -> Compiled:
+    def call(self, library: type[Library], wrap: Callable[..., Any] = lambda loss: loss) -> tuple[Any, ...]:
+        """The step, then its arguments."""
         loss = wrap(functools.partial(_loss, self.network, library, self.penalty))
         x = self.x if library.layout == "channels_last" else np.moveaxis(self.x, -1, 1)
-        return Compiled(
-            functools.partial(sgd_step, loss),
-            self.initial.weights_for(library),
-            self.initial.stats,
-            x.astype(self.dtype),
-        )
+        weights = self.initial.weights_for(library)
+        return functools.partial(sgd_step, loss), weights, self.initial.stats, x.astype(self.dtype)
+
+    def in_jax(self, library: type[Library], wrap: Callable[..., Any] = lambda loss: loss) -> Compiled:
+        return Compiled(*self.call(library, wrap))
 
     def in_pytorch(self, last: bool) -> Callable[[], Any]:
         torch, (weights, stats) = pytorch.torch, self.initial.tensors(last)

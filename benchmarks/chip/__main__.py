@@ -1,5 +1,5 @@
-"""Checks every operator against the float64 reference on this machine's GPU or TPU, then times layers and
-training steps beside lax, and beside Flax and PyTorch where they are installed."""
+"""Times training steps and layers on this machine's GPU or TPU, beside lax, and beside Flax and PyTorch where
+they are installed. It also checks every method against the float64 reference."""
 
 import argparse
 import contextlib
@@ -18,15 +18,17 @@ from benchmarks import pytorch
 from benchmarks.libraries import HAS_FLAX
 from benchmarks.table import Table
 
-from . import exactness, speed
+from . import candidates, exactness, speed
 
 Rows = Iterable[tuple[str, Callable[[], Iterable[Any]]]]
 # Each section's table and rows, and the share of the time by which it must have begun its last row.
 SECTIONS = {
-    "checks": (exactness.TITLE, exactness.COLUMNS, exactness.rows, 0.2),
-    "blocks": ("Blocks: a training step in bfloat16", speed.STEP_COLUMNS, speed.blocks, 0.4),
-    "layers": ("Layers: forward and both gradients in bfloat16", speed.LAYER_COLUMNS, speed.layers, 0.7),
-    "steps": ("Networks: a training step in bfloat16", speed.STEP_COLUMNS, speed.networks, 0.9),
+    "steps": ("Networks: a training step", speed.STEP_COLUMNS, speed.networks, 0.4),
+    "candidates": (candidates.TITLE, candidates.COLUMNS, candidates.rows, 0.6),
+    "checks": (exactness.TITLE, exactness.COLUMNS, exactness.rows, 0.75),
+    "blocks": ("Blocks: a training step", speed.STEP_COLUMNS, speed.blocks, 0.82),
+    "layers": ("Layers: forward and both gradients", speed.LAYER_COLUMNS, speed.layers, 0.9),
+    "pooling": ("Pools, resizes and norms: forward and gradient", speed.POOL_COLUMNS, speed.pools, 0.95),
 }
 
 
@@ -67,7 +69,7 @@ class Report:
     def stop(self) -> None:
         """A compilation cannot be interrupted."""
         print("\nOut of time. Pass --minutes for more, or name one section.")
-        os._exit(int(self.failures > 0))
+        os._exit(1)
 
 
 def main() -> int:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +12,11 @@ import numpy as np
 import reference
 from benchmarks.timing import check
 from handgrad import ops
+from handgrad.ops._methods.choice import Choice
+from handgrad.ops._methods.context import use
 
 TITLE = "Largest error in the value and the gradients, over the float64 reference's largest value"
-COLUMNS = ["float32 at the highest precision", "bfloat16"]
+COLUMNS = ["float32 at the highest precision", "bfloat16", "methods"]
 TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2}
 
 
@@ -34,24 +37,34 @@ def rows(small: bool) -> Iterator[tuple[str, Callable[[], list[str]]]]:
 
 
 def _errors(name: str, case: Case) -> list[str]:
-    random = np.random.default_rng(0)
+    """The largest of every method that claims one of the case's problems."""
+    random, ran = np.random.default_rng(0), set()
 
-    @jax.jit
     def run(dy: Any, *arrays: Any) -> Any:
         y, pullback = jax.vjp(case.operator, *arrays)
         return y, *pullback(dy.astype(y.dtype))
 
-    def error(dtype: str) -> float:
-        first, *others = (random.standard_normal(shape) for shape in case.shapes)
-        if case.distinct:  # small integers are exact in bfloat16
-            first = first.reshape(*first.shape[:2], -1).argsort().reshape(first.shape)
-        arrays = [a.astype(jnp.dtype(dtype)) for a in (first + case.mean * (dtype == "float32"), *others)]
-        dy = random.standard_normal(jax.eval_shape(case.operator, *arrays).shape).astype(arrays[0].dtype)
-        with jax.default_matmul_precision("highest" if dtype == "float32" else None):
-            found = run(dy, *arrays)
-        return check(name, found, case.expected(*(a.astype(float) for a in (*arrays, dy))), TOLERANCES[dtype])
+    def error(dtype: str, forced: str | None, arrays: list[Any], expected: Any) -> float:
+        with (
+            use(Choice(forced=forced)),
+            jax.default_matmul_precision("highest" if dtype == "float32" else None),
+        ):
+            return check(f"{name} by {forced or 'auto'}", jax.jit(run)(*arrays), expected, TOLERANCES[dtype])
 
-    return [f"{error(dtype):.0e}" for dtype in TOLERANCES]
+    errors = []
+    with ThreadPoolExecutor() as pool:
+        for dtype in TOLERANCES:
+            first, *others = (random.standard_normal(shape) for shape in case.shapes)
+            if case.distinct:  # small integers are exact in bfloat16
+                first = first.reshape(*first.shape[:2], -1).argsort().reshape(first.shape)
+            arrays = [a.astype(jnp.dtype(dtype)) for a in (first + case.mean * (dtype == "float32"), *others)]
+            dy = random.standard_normal(jax.eval_shape(case.operator, *arrays).shape).astype(arrays[0].dtype)
+            expected = case.expected(*(a.astype(float) for a in (*arrays, dy)))
+            ran |= {method for row in ops.explain(run, dy, *arrays).rows for method in row.candidates}
+            errors.append(
+                [pool.submit(error, dtype, forced, [dy, *arrays], expected) for forced in [None, *ran]]
+            )
+    return [*(f"{max(each.result() for each in own):.0e}" for own in errors), ", ".join(sorted(ran))]
 
 
 def _options(
@@ -62,13 +75,18 @@ def _options(
 
 
 def _convolutions() -> Iterator[tuple[str, Case]]:
-    """One layer for each way that a GPU or a TPU computes one."""
+    """Between them, they are claimed by every method that a GPU or a TPU has."""
     x = (2, 16, 9, 8)
     layers = {
         "strided": (x, (8, 16, 3, 3), _options(2, stride=2)),
         "strided and dilated": (x, (8, 16, 3, 2), _options(2, stride=3, dilation=2)),
         "depthwise": (x, (16, 1, 3, 3), _options(2, stride=2, groups=16)),
         "grouped": (x, (16, 4, 4, 4), _options(2, stride=2, groups=4)),
+        "pointwise": (x, (8, 16, 1, 1), _options(2, padding=0)),
+        "patches": (x, (8, 16, 2, 2), _options(2, stride=2, padding=0)),
+        "tiny images": ((12, 16, 3, 4), (8, 16, 4, 4), _options(2, stride=2)),
+        "widely dilated": (x, (8, 16, 3, 3), _options(2, padding=6, dilation=6)),
+        "depthwise 1-D": ((2, 16, 40), (16, 1, 5), _options(1, padding=2, groups=16)),
         "3-D": ((2, 8, 5, 6, 4), (8, 8, 3, 3, 3), _options(3)),
     }
     for name, (x_shape, w_shape, options) in layers.items():

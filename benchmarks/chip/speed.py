@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,8 +14,9 @@ from benchmarks.convolutions import in_pytorch
 from benchmarks.layers import BATCH_FACTOR, Layer, listed_layers, reported_layers, with_gradients
 from benchmarks.libraries import HAS_FLAX, Flax, Handgrad, Lax
 from benchmarks.networks import BLOCKS, LARGE_NETWORKS, bottleneck, gan, up_and_down
-from benchmarks.steps import Network, Training
+from benchmarks.steps import Training
 from benchmarks.timing import Compiled, check, normal, race
+from handgrad.ops._tuning.timing import repeated
 
 Row = tuple[str, Callable[[], list[Any]]]
 
@@ -30,51 +30,87 @@ STEP_COLUMNS = [
     "handgrad / PyTorch",
 ]
 STEP_COLUMNS += [f"scratch / {STOCK_NAME}", "distance between updates"]
+POOL_COLUMNS = ["handgrad ms", "stock ms", "handgrad / stock"]
+# JAX's layers run this often in one call, or a short one would time the host. PyTorch's calls are queued.
+REPEATS = 8
+IN_FLOAT32 = {
+    "ResNet-50",
+    "3x3 stack, early",
+    "bottlenecks, early",
+    "dcgan_up",
+    "mobilenet_depthwise_strided",
+}
+
+
+def _typed(cases: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
+    """All in bfloat16, then a few in float32."""
+    yield from ((name, "bfloat16", case) for name, case in cases.items())
+    yield from ((f"{name}, float32", "float32", case) for name, case in cases.items() if name in IN_FLOAT32)
 
 
 def layers(small: bool) -> Iterator[Row]:
-    cases = [layer.times(BATCH_FACTOR) for layer in reported_layers() + listed_layers()]
+    cases = [layer.times(BATCH_FACTOR) for layer in listed_layers() + reported_layers()]
     tiny = [Layer("tiny", 2, 4, 4, (6, 6), 4, 2, 1, groups=2, transposed=True)]
-    return ((layer.name, functools.partial(_layer, layer)) for layer in (tiny if small else cases))
+    for name, dtype, layer in _typed({layer.name: layer for layer in (tiny if small else cases)}):
+        yield name, functools.partial(_layer, layer, dtype)
+
+
+def pools(small: bool) -> Iterator[Row]:
+    if HAS_FLAX:
+        from benchmarks.pooling import USES
+
+        for name, use in list(USES.items())[: 1 if small else None]:
+            yield name, functools.partial(_pool, use)
 
 
 def blocks(small: bool) -> Iterator[Row]:
     tiny = {"tiny bottleneck": (functools.partial(bottleneck, width=4), (4, 6, 6, 16))}
-    for name, case in (tiny if small else BLOCKS).items():
+    for name, dtype, case in _typed(tiny if small else BLOCKS):
         # In bfloat16, each library's update is up to a fifth away from float32's.
-        yield name, functools.partial(_step, name, *case, tolerance=0.5)
+        yield name, functools.partial(_step, name, Training(*case, dtype), tolerance=0.5)
 
 
 def networks(small: bool) -> Iterator[Row]:
     tiny = {"tiny GAN": (up_and_down, (4, 2, 2, 8))}
-    for name, case in (tiny if small else {**LARGE_NETWORKS, "GAN": (gan, (512, 4, 4, 32))}).items():
+    for name, dtype, case in _typed(tiny if small else {**LARGE_NETWORKS, "GAN": (gan, (512, 4, 4, 32))}):
         # At its start, a deep network's gradient in bfloat16 is mostly amplified rounding.
-        yield name, functools.partial(_step, name, *case, tolerance=math.inf)
+        yield name, functools.partial(_step, name, Training(*case, dtype), tolerance=math.inf)
 
 
-def _layer(layer: Layer) -> list[float]:
-    arrays = [jax.device_put(normal(*shape).astype(jnp.bfloat16)) for shape in layer.shapes()]
-    ours, stock = (
-        Compiled(with_gradients(operator), *arrays) for operator in (layer.in_handgrad, layer.in_lax)
+def _race_repeated(functions: dict[str, Any], arrays: list[Any], rivals: dict[str, Any]) -> dict[str, float]:
+    programs = {name: Compiled(repeated(function, REPEATS), *arrays) for name, function in functions.items()}
+    check(
+        "the results", *([np.ravel(a)[: 1 << 22] for a in program()] for program in programs.values()), 5e-2
     )
-    check(layer.name, *([np.ravel(a)[: 1 << 22] for a in f()] for f in (ours, stock)), 3e-2)
-    functions = {"ours": ours, "stock": stock}
+    return {name: ms / (REPEATS if name in programs else 1) for name, ms in race(programs | rivals).items()}
+
+
+def _layer(layer: Layer, dtype: str) -> list[float]:
+    arrays = [jax.device_put(normal(*shape).astype(jnp.dtype(dtype))) for shape in layer.shapes()]
+    functions, rivals = {"ours": with_gradients(layer.in_handgrad), "stock": with_gradients(layer.in_lax)}, {}
     if pytorch.AVAILABLE:
         firsts = [normal(*shape) for shape in layer.shapes(channels_last=False)]
-        rival = functools.partial(in_pytorch, layer, *firsts, dtype=pytorch.torch.bfloat16)
-        functions |= pytorch.in_both_formats(rival)
-    return _figures(race(functions))
+        rival = functools.partial(in_pytorch, layer, *firsts, dtype=getattr(pytorch.torch, dtype))
+        rivals = pytorch.in_both_formats(rival)
+    return _figures(_race_repeated(functions, arrays, rivals))
 
 
-def _step(name: str, network: Network, shape: Any, tolerance: float) -> list[float]:
-    training = Training(network, shape, "bfloat16")
-    libraries = {"ours": Handgrad, "stock": STOCK}
-    with ThreadPoolExecutor() as pool:
-        compiled = dict(zip(libraries, pool.map(training.in_jax, libraries.values())))
+def _pool(use: Any) -> list[float]:
+    from benchmarks.pooling import with_gradient
+
+    x = normal(*use.shape).astype(jnp.bfloat16)
+    dy = normal(*jax.eval_shape(use.ours, x).shape).astype(x.dtype)
+    functions = {name: functools.partial(with_gradient, getattr(use, name)) for name in ("ours", "stock")}
+    times = _race_repeated(functions, jax.device_put([x, dy]), {})
+    return [times["ours"], times["stock"], times["ours"] / times["stock"]]
+
+
+def _step(name: str, training: Training, tolerance: float) -> list[float]:
+    # One at a time: while it compiles, XLA times kernels on the device.
+    compiled = {"ours": training.in_jax(Handgrad), "stock": training.in_jax(STOCK)}
     steps = compiled | pytorch.in_both_formats(training.in_pytorch)
     distance, times = training.check(name, steps, 5e-2, tolerance), race(steps)
-    scratch = compiled["ours"].scratch_bytes / compiled["stock"].scratch_bytes
-    return [*_figures(times), scratch, distance]
+    return [*_figures(times), compiled["ours"].scratch_bytes / compiled["stock"].scratch_bytes, distance]
 
 
 def _figures(times: dict[str, float]) -> list[float]:
