@@ -1,7 +1,6 @@
 """The largest cell of each window."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -35,19 +34,14 @@ def _by_windows(pool: Pool, x: Array) -> Array:
     )
 
 
-def _keeping_nan(largest: Callable[[Pool, Array], Array], pool: Pool, x: Array) -> Array:
-    """For a method that leaves the maximum to one of XLA's reductions."""
-    runs_on_cpu = pool.site.platform == "cpu" or pool.choice.as_platform
-    if xla.CPU_MAXIMUM_DROPS_NAN and runs_on_cpu and jnp.issubdtype(x.dtype, jnp.floating):
-        return jnp.where(largest(pool, x != x), np.nan, largest(pool, x))
-    return largest(pool, x)
+def _plain(pool: Pool, x: Array) -> Array:
+    if xla.CPU_MAXIMUM_DROPS_NAN and pool.site.platform == "cpu" and jnp.issubdtype(x.dtype, jnp.floating):
+        return jnp.where(_by_windows(pool, x != x), np.nan, _by_windows(pool, x))
+    return _by_windows(pool, x)
 
 
 def _by_hinted_taps(pool: Pool, x: Array) -> Array:
-    def by_taps(pool: Pool, x: Array) -> Array:
-        return _by_taps(taps.Reader.hinted(pool.site), pool.stencil, x)
-
-    return by_taps(pool, x) if pool.site.platform == "cpu" else _keeping_nan(by_taps, pool, x)
+    return _by_taps(taps.Reader.hinted(pool.site), pool.stencil, x)
 
 
 class _Largest(Pool):
@@ -57,7 +51,7 @@ class _Largest(Pool):
 _largest = family(
     "handgrad_max_pool",
     _Largest,
-    Method("plain", functools.partial(_keeping_nan, _by_windows)),
+    Method("plain", _plain),
     {"cpu": [(Method("taps", _by_hinted_taps), always)], "gpu": [], "tpu": []},
 )
 

@@ -21,7 +21,6 @@ from .windows import lax_windows
 
 # On a CPU, a cell that more windows than this could choose is quicker to write to than to search from.
 SEARCHED_WINDOWS = 4
-_VALUE, _CELL = 0, 1
 _NO_CELL = np.int32(np.iinfo(np.int32).max)
 
 
@@ -54,20 +53,18 @@ def _winners(reader: taps.Reader, stencil: Stencil, x: Array) -> Array:
     steps = sorted(reader.passes(stencil.forward().runs(), x.shape[-1]), key=lambda step: -min(step.runs))
     winners, inner = list[Array](), 1
     for step in steps:  # from the last axis, so that earlier passes give a cell's number within this one's
-        winners = [reader.apart(functools.partial(_choose, _CELL, step, inner), x, *winners)]
-        # Over many taps, the pairs keep a NaN that a maximum might not: see `xla.CPU_MAXIMUM_DROPS_NAN`.
-        by_pairs = functools.partial(_choose, _VALUE, step, 1)
-        x = reader.apart(by_pairs if step.taps > taps.FUSED_TAPS else functools.partial(largest_in, step), x)
+        winners = [reader.apart(functools.partial(_choose, step, inner), x, *winners)]
+        x = reader.apart(functools.partial(largest_in, step), x)
         inner *= math.prod(runs.cells for runs in step.runs.values())
     return winners[0]
 
 
-def _choose(part: int, step: taps.Pass, inner: int, x: Array, *earlier: Array) -> Array:
+def _choose(step: taps.Pass, inner: int, x: Array, *earlier: Array) -> Array:
     def candidate(tap: taps.Tap, value: Array, within: Any = 0) -> tuple[Array, Array]:
         return value, jnp.broadcast_to(tap.cell * inner + within, value.shape)
 
     better = _better_in_order if step.taps <= taps.FUSED_TAPS else _better
-    return step.fold(candidate, better, (lowest(x.dtype), _NO_CELL), x, *earlier)[part]
+    return step.fold(candidate, better, (lowest(x.dtype), _NO_CELL), x, *earlier)[1]
 
 
 def _search(reader: taps.Reader, stencil: Stencil, values: Array, x: Array) -> Array:

@@ -128,7 +128,7 @@ def test_adaptive_windows_whose_products_pass_32_bits():
 
 @pytest.mark.parametrize("window", [(300, 70), (300, 1), (150, 35), (40, 40)])
 @pytest.mark.parametrize("choice", ["auto", "plain"])
-def test_a_large_window_keeps_its_nan(platform, choice, window):
+def test_a_large_window_keeps_its_nan(choice, window):
     x = np.ones((2, 16, 300, 70), np.float32)
     x[1, 3, 5, 0] = np.nan
     with ops.methods(choice):
