@@ -52,7 +52,7 @@ class Checkpoints:
         handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
         handlers.add(_ITEM, ocp.args.PyTreeSave, self._handler)
         options = ocp.CheckpointManagerOptions(
-            max_to_keep=_KEPT,
+            preservation_policy=ocp.checkpoint_managers.LatestN(_KEPT),
             create=False,
             cleanup_tmp_directories=True,
             lightweight_initialize=True,  # or damage to an old step's dates would stop the run

@@ -38,6 +38,14 @@ def lasting(add_jvp: Callable[[Function], Function], function: Function) -> Func
     return add_jvp(jax.checkpoint(add_jvp(function), prevent_cse=False, static_argnums=0))
 
 
+def share_trace_level(trace: Any, parent: Any) -> None:
+    """Makes `get_opaque_trace_state` take a trace for its parent. This is the one private attribute in use.
+
+    All versions. Flax NNX refuses to change an object at another level than the one that made it.
+    """
+    trace._weakref = parent._weakref
+
+
 def shifted_first(image: Array, padding: list[tuple[int, int]]) -> tuple[Array, list[tuple[int, int]]]:
     """A channels-last image and a convolution's padding, with any that shifts an axis done beforehand.
 

@@ -1,34 +1,34 @@
-"""Runs a function with its lax convolutions and pools replaced, and all else as it would have been.
+"""Runs a function with its lax convolutions and pools replaced as they are bound.
 
-The function is traced on its real arguments, so what it changes in them is changed. It leaves tracers
-behind, in its result and wherever it stored an array. Those are the outputs of the jaxpr, and their
-values take their places.
+JAX hands every primitive to the current trace. This one makes no tracers, and passes each on to the trace that
+was current before. So the function runs once, on the caller's own values.
 """
 
 import functools
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
+from jax.extend import linear_util
+from jax.extend.core import set_current_trace, take_current_trace
 
+from .._core import xla
+from .._methods.choice import Choice
 from .._methods.context import current_choice
-from . import objects
-from .nnx import Loan
-from .rewrite import rewrite
+from .call import Call
+from .rewrite import replacement, rewrite_params
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
+
+# Part of `jit`'s key. Without it, a function that was compiled before would be run past the trace.
+_is_intercepting = jax.make_user_context(False)
 
 
 def accelerate(fn: Callable[Params, Result]) -> Callable[Params, Result]:
     """Returns `fn` with its `lax` convolutions run as `conv_general_dilated` runs them, and its pools too.
 
-    Each call traces `fn`, so put `jax.jit` around the result. Arguments are passed as they are, and what
-    `fn` changes in them, or in a model, stays changed. If `fn` cannot be traced, it runs unchanged with a
-    warning.
+    `fn` runs once per call, on the arguments as they are. For speed, put `jax.jit` around the result.
 
     Example:
         >>> def upsample(x, kernel):
@@ -41,63 +41,62 @@ def accelerate(fn: Callable[Params, Result]) -> Callable[Params, Result]:
 
     @functools.wraps(fn, updated=())
     def accelerated(*args: Params.args, **kwargs: Params.kwargs) -> Result:
-        call = [fn, args, kwargs]
-        before = objects.Snapshot(call)
-        try:
-            return _run_rewritten(call)
-        except BaseException as error:
-            before.restore()
-            if not isinstance(error, _Untraceable):
-                raise
-            cause = str(error)
-        result = fn(*args, **kwargs)  # an error of fn's own is raised again here
-        warnings.warn(
-            f"accelerate could not trace its function, which ran unchanged ({cause}). The attempt's changes "
-            "to objects were undone, but its other effects, such as drawing from an iterator, may repeat.",
-            stacklevel=2,
-        )
-        return result
+        return _intercepted(fn, current_choice(), *args, **kwargs)
 
     return accelerated
 
 
-class _Untraceable(Exception):
-    pass
+def _intercepted(fn: Callable[..., Result], choice: Choice, /, *args: Any, **kwargs: Any) -> Result:
+    with (
+        take_current_trace() as parent,
+        set_current_trace(_Interceptor(parent, choice)),
+        _is_intercepting(True),
+    ):
+        return fn(*args, **kwargs)
 
 
-def _run_rewritten(call: list[Any]) -> Any:
-    """`call` is `[fn, args, kwargs]`. The result joins it, so that one walk finds all that `fn` made."""
-    loan, left_behind = Loan(call), list[Any]()
-    outer_tracers = _tracers(call)
-    passed = objects.reachable(call[1:], through_code=False)
-    buffers = [(x, x.copy()) for x in passed if type(x) is np.ndarray and x.flags.writeable]
-
-    def under_accelerate() -> list[Any]:
-        loan.lend()
-        fn, args, kwargs = call
-        call.append(fn(*args, **kwargs))
-        if isinstance(call[-1], Iterator):
-            raise ValueError("it returns an iterator")
-        # The jaxpr reads a NumPy array when it runs, not when the function did.
-        if any(x.tobytes() != old.tobytes() for x, old in buffers):
-            raise ValueError("it writes to a NumPy argument")
-        left_behind.extend(x for key, x in _tracers([call, loan.copies]).items() if key not in outer_tracers)
-        return left_behind
-
-    with loan.open():
-        try:
-            jaxpr = jax.make_jaxpr(under_accelerate)()
-        except Exception as error:
-            for x, old in buffers:
-                np.copyto(x, old)
-            raise _Untraceable(f"{type(error).__name__}: {error}".splitlines()[0]) from error
-        jaxpr = rewrite(jaxpr, current_choice())
-        outputs = jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts)  # jaxpr_as_fun would turn off debug_nans
-        values = map(jnp.asarray, outputs)  # a constant may come out as NumPy's
-        objects.replace([call, loan.copies], dict(zip(map(id, left_behind), values)))
-        loan.take_back()
-    return call[-1]
+_intercepting = linear_util.transformation2(_intercepted)
 
 
-def _tracers(root: Any) -> dict[int, Any]:
-    return {id(node): node for node in objects.reachable(root) if isinstance(node, jax.core.Tracer)}
+class _Interceptor(jax.core.Trace):
+    def __init__(self, parent: Any, choice: Choice) -> None:
+        super().__init__()
+        self.parent_trace, self.requires_low, self._choice = parent, parent.requires_low, choice
+        xla.share_trace_level(self, parent)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.parent_trace, name)
+
+    def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
+        def process() -> Any:
+            if run := replacement(Call(primitive, args, params), self._choice):
+                return run(*args)
+            if (rewritten := rewrite_params(primitive, params, self._choice)) is not params:
+                return primitive.bind(*args, **rewritten)
+            return self.parent_trace.process_primitive(primitive, args, params)
+
+        return self._in_parent(process)
+
+    def stage_value(self, value: Any) -> Any:
+        return self._in_parent(self.parent_trace.stage_value, value)
+
+    # These are given a function to call. Of a custom derivative, the rules are left alone.
+    def process_call(self, primitive: Any, fun: Any, /, *args: Any) -> Any:
+        return self._entering(self.parent_trace.process_call, primitive, fun, *args)
+
+    def process_custom_jvp_call(self, primitive: Any, fun: Any, /, *args: Any, **params: Any) -> Any:
+        return self._entering(self.parent_trace.process_custom_jvp_call, primitive, fun, *args, **params)
+
+    def process_custom_vjp_call(self, primitive: Any, fun: Any, /, *args: Any, **params: Any) -> Any:
+        return self._entering(self.parent_trace.process_custom_vjp_call, primitive, fun, *args, **params)
+
+    def process_shard_map(self, primitive: Any, fun: Any, /, *args: Any, **params: Any) -> Any:
+        inner = functools.partial(_intercepted, fun, self._choice)
+        return self._in_parent(self.parent_trace.process_shard_map, primitive, inner, *args, **params)
+
+    def _entering(self, process: Any, primitive: Any, fun: Any, /, *args: Any, **params: Any) -> Any:
+        return self._in_parent(process, primitive, _intercepting(fun, self._choice), *args, **params)
+
+    def _in_parent(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with set_current_trace(self.parent_trace), _is_intercepting(False):
+            return function(*args, **kwargs)

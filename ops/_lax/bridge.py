@@ -20,6 +20,7 @@ from .._core.checks import Ints
 from .._core.window import span
 from .._methods.choice import Choice
 from .._methods.context import current_choice
+from .call import Call
 
 
 def conv_general_dilated(
@@ -63,7 +64,7 @@ def conv_general_dilated(
     checks.refuse_taylor_mode(lhs, rhs)
     # Tracing lets lax check the call and spell out its defaults.
     equations = jax.make_jaxpr(stock)(lhs, rhs).eqns
-    plan = plan_for(equations[-1], current_choice()) if out_sharding is None else None
+    plan = plan_for(Call.of(equations[-1]), current_choice()) if out_sharding is None else None
     return run(plan, lhs, rhs) if plan else stock(lhs, rhs)
 
 
@@ -78,25 +79,24 @@ class Plan(NamedTuple):
     swapped: bool  # a weight gradient whose lhs is dy, and whose result is therefore mirrored
 
 
-def plan_for(equation: Any, choice: Choice) -> Plan | None:
-    """The plan for a jaxpr equation, or None if it is not a convolution that handgrad covers."""
-    if equation.primitive is not lax.conv_general_dilated_p or _unfit_types(equation):
+def plan_for(call: Call, choice: Choice) -> Plan | None:
+    """None if it is not a convolution that handgrad covers."""
+    if call.primitive is not lax.conv_general_dilated_p or _unfit_types(avals := call.types()):
         return None
-    avals = [var.aval for var in (*equation.invars, *equation.outvars)]
-    numbers = equation.params["dimension_numbers"]
+    numbers = call.params["dimension_numbers"]
     sizes = [tuple(aval.shape[axis] for axis in spec[2:]) for aval, spec in zip(avals, numbers)]
-    return _match(equation.params, sizes, avals[-1].dtype, choice)
+    return _match(call.params, sizes, avals[-1].dtype, choice)
 
 
-def why_on_lax(equation: Any) -> str:
+def why_on_lax(call: Call) -> str:
     """For one of lax's convolutions that is left in a program."""
-    if plan_for(equation, Choice()):
+    if plan_for(call, Choice()):
         return "accelerate does not wrap it, or cannot reach it"
-    return _unfit_types(equation) or "it has an input dilation together with a stride or batch groups"
+    return _unfit_types(call.types()) or "it has an input dilation together with a stride or batch groups"
 
 
-def _unfit_types(equation: Any) -> str | None:
-    lhs, rhs, out = avals = [var.aval for var in (*equation.invars, *equation.outvars)]
+def _unfit_types(avals: Sequence[Any]) -> str | None:
+    lhs, rhs, out = avals
     if not 1 <= lhs.ndim - 2 <= 3:
         return f"it has {lhs.ndim - 2} spatial axes"
     if not all(jnp.issubdtype(aval.dtype, jnp.inexact) and aval.dtype.itemsize > 1 for aval in avals):

@@ -18,6 +18,7 @@ from .._pool.sums import sum_runs
 from .._pool.taps import JOINT_CHANNELS
 from .._pool.windows import Sliding
 from .._pool.winners import routed
+from .call import Call
 
 _MAX, _SUM = primitives.reduce_window_max_p, primitives.reduce_window_sum_p
 _MAX_GRADIENT = primitives.select_and_scatter_add_p
@@ -39,15 +40,13 @@ class Plan(NamedTuple):
     channel_axis: int
 
 
-def plan_for(equation: Any, choice: Choice) -> Plan | None:
-    """The plan for a jaxpr equation, or None if it should stay lax's."""
-    primitive, params = equation.primitive, equation.params
+def plan_for(call: Call, choice: Choice) -> Plan | None:
+    """None if it should stay lax's."""
+    primitive, params = call.primitive, call.params
     if primitive not in (_MAX, _SUM, _MAX_GRADIENT) or params.get("select_prim", lax.ge_p) is not lax.ge_p:
         return None
-    x, y = (
-        equation.invars[-1].aval,
-        (equation.invars if primitive is _MAX_GRADIENT else equation.outvars)[0].aval,
-    )
+    types = call.types()
+    x, y = types[-2], types[0 if primitive is _MAX_GRADIENT else -1]
     padding = [(int(low), int(high)) for low, high in params["padding"]] if _is_plain(x, y, params) else []
     moves = zip(x.shape, y.shape, params["window_dimensions"], params["window_strides"], padding)
     kind = _Summed if primitive is _SUM else Sliding

@@ -13,6 +13,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from .._core.platform import Site
 from .._lax.bridge import why_on_lax
+from .._lax.call import Call
 from .._methods.family import Case, Family
 from .._methods.rows import Row
 from .._methods.words import by
@@ -82,7 +83,9 @@ def survey(function: Any, arrays: list[Any], platform: str) -> Survey:
             problems[key] = dataclasses.replace(found, count=found.count + count)
         elif equation.primitive is lax.conv_general_dilated_p:
             shapes = f"{operands[0].dtype} {' with '.join(by(*aval.shape) for aval in operands)}"
-            row = Row("lax.conv_general_dilated", "", shapes, "lax", ("lax",), (), 0, why_on_lax(equation))
+            row = Row(
+                "lax.conv_general_dilated", "", shapes, "lax", ("lax",), (), 0, why_on_lax(Call.of(equation))
+            )
             on_lax[row] = on_lax.get(row, 0) + count
     rows = [dataclasses.replace(row, count=count) for row, count in on_lax.items()]
     return Survey(list(problems.values()), rows, devices)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import queue
 import types
 
 import jax
@@ -12,6 +13,7 @@ import pytest
 from jax import lax
 
 from handgrad import ops
+from handgrad.ops._lax import bridge
 from support import assert_close, normal
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -105,33 +107,30 @@ def test_results_keep_their_kinds():
         assert type(found) is type(expected) and jax.typeof(found) == jax.typeof(expected)
 
 
-def test_a_write_to_a_numpy_argument_is_named_and_happens_once_and_in_order():
+def test_a_write_to_a_numpy_argument_happens_once_and_in_order():
     def use_then_double(x):
         y = layer(x + 0)
         x *= 2
         return y
 
     x = X.copy()
-    with pytest.warns(UserWarning, match="writes to a NumPy argument"):
-        y = ops.accelerate(use_then_double)(x)
+    y = ops.accelerate(use_then_double)(x)
     assert_close([y, x], [layer(X), 2 * X], 1e-5)
 
 
-def test_an_untraceable_functions_changes_happen_once_and_the_warning_tells_of_the_rest():
+def test_a_function_that_branches_on_an_array_runs_once():
     def branching(state, x):
         state["calls"] += next(ones)
         state["outputs"].append(layer(x))
         return 1 if state["outputs"][0].sum() > 0 else -1
 
-    state, ones = {"calls": 0, "outputs": []}, (1 for _ in range(2))
-    with pytest.warns(UserWarning, match="iterator, may repeat"):
-        assert ops.accelerate(branching)(state, X) == np.sign(layer(X).sum())
+    state, ones = {"calls": 0, "outputs": []}, (1 for _ in range(1))
+    assert ops.accelerate(branching)(state, X) == np.sign(layer(X).sum())
     assert_close(state, {"calls": 1, "outputs": [layer(X)]}, 0)
 
 
-def test_a_returned_iterator_is_named():
-    with pytest.warns(UserWarning, match="returns an iterator"):
-        assert_close(list(ops.accelerate(lambda x: iter([layer(x)]))(X)), [layer(X)], 0)
+def test_a_returned_iterator():
+    assert_close(list(ops.accelerate(lambda x: iter([layer(x)]))(X)), [layer(X)], 0)
 
 
 def test_a_failure_in_the_run_leaves_no_tracer_behind():
@@ -147,17 +146,102 @@ def test_a_reference_is_written_once():
     assert_close(total[...], layer(X), 1e-5)
 
 
-@pytest.mark.skipif(not hasattr(jax.config, "jax_remat3"), reason="this JAX has one form of checkpoint")
-def test_accelerate_reaches_inside_the_new_checkpoint():
-    def loss(x):
-        policy = jax.checkpoint_policies.dots_saveable
-        return jax.checkpoint(lambda x: jnp.sin(jax.checkpoint(layer)(x)), policy=policy)(x).sum()
+def test_a_numpy_array_is_read_when_the_function_reads_it():
+    model = types.SimpleNamespace(gain=np.ones(1, np.float32), calls=np.zeros(1))
 
-    before = jax.config.jax_remat3
-    jax.config.update("jax_remat3", True)
-    try:
-        for gradient in (jax.grad(ops.accelerate(loss)), ops.accelerate(jax.grad(loss))):
-            assert "conv_general_dilated[" not in str(jax.make_jaxpr(gradient)(X))
-            assert_close(jax.jit(gradient)(X), jax.jit(jax.grad(loss))(X), 1e-5)
-    finally:
-        jax.config.update("jax_remat3", before)
+    def call(x):
+        y = jax.block_until_ready(layer(x) * model.gain)
+        model.gain *= 2
+        model.calls += 1
+        return y if y.sum() > 0 else -y
+
+    assert_close(abs(ops.accelerate(call)(X)), abs(layer(X)), 1e-5)
+    assert model.calls == 1
+
+
+def test_an_array_may_be_stored_anywhere():
+    found = queue.Queue()
+    ops.accelerate(lambda x: found.put(layer(x)))(X)
+    assert_close(found.get(), layer(X), 1e-5)
+
+
+def test_the_trace_passes_for_its_parent():
+    """NNX needs this. If it fails, JAX has changed the attribute that `xla.share_trace_level` sets."""
+    state = jax.extend.core.get_opaque_trace_state
+    assert ops.accelerate(state)() == state()
+    assert jax.jit(lambda: ops.accelerate(state)() == state())()
+
+
+def custom_jvp(function):
+    wrapped = jax.custom_jvp(function)
+    wrapped.defjvp(lambda primals, tangents: (wrapped(*primals), 7 * tangents[0]))
+    return wrapped
+
+
+def custom_vjp(function):
+    wrapped = jax.custom_vjp(function)
+    wrapped.defvjp(lambda x: (wrapped(x), None), lambda _, dy: (7 * dy,))
+    return wrapped
+
+
+def on_devices(function):
+    mesh = jax.sharding.Mesh(jax.devices(), "d")
+    return jax.shard_map(function, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
+
+
+NESTS = {
+    "nothing": lambda f: f,
+    "jit": jax.jit,
+    "scan": lambda f: lambda x: lax.scan(lambda _, x: (None, f(x)), None, x[None])[1][0],
+    "cond": lambda f: lambda x: lax.cond(x[0, 0, 0] < 9, f, jnp.sin, x),
+    "while_loop": lambda f: lambda x: lax.while_loop(lambda s: s[0] < 1, lambda s: (1, f(s[1])), (0, x))[1],
+    "checkpoint": lambda f: jax.checkpoint(jax.checkpoint(f), policy=jax.checkpoint_policies.dots_saveable),
+    "pmap": lambda f: lambda x: jax.pmap(f)(x[:, None])[:, 0],
+    "shard_map": on_devices,
+    "custom_jvp": custom_jvp,
+    "custom_vjp": custom_vjp,
+    "custom_vjp in jit": lambda f: jax.jit(custom_vjp(custom_jvp(f))),
+}
+FLAGS = [f"jax_{name}3" for name in ("scan", "remat", "custom_jvp", "custom_vjp")]
+
+
+@pytest.fixture(params=["today's primitives", "the next"])
+def primitives(request):
+    flags = [flag for flag in FLAGS if hasattr(jax.config, flag)] if request.param == "the next" else []
+    before = {flag: getattr(jax.config, flag) for flag in flags}
+    for flag in flags:
+        jax.config.update(flag, True)
+    yield
+    for flag, value in before.items():
+        jax.config.update(flag, value)
+
+
+@pytest.mark.usefixtures("primitives")
+@pytest.mark.parametrize("nest", NESTS)
+def test_a_layer_is_replaced_in_eager_mode_and_only_inside_the_call(nest, monkeypatch):
+    """A made-up replacement shows in the values."""
+    monkeypatch.setattr(bridge, "run", jax.jit(lambda plan, x, w: 5 * x, static_argnums=0))
+    function, x = NESTS[nest](lambda x: layer(x)), jnp.asarray(X)
+    for _ in range(2):  # the first call compiles what the second could reuse
+        assert_close(function(x), layer(X), 1e-5)
+        assert_close(ops.accelerate(function)(x), 5 * X, 1e-6)
+
+
+@pytest.mark.usefixtures("primitives")
+@pytest.mark.parametrize("nest", NESTS)
+def test_a_layer_is_replaced_under_jit_and_grad(nest):
+    function = NESTS[nest](lambda x: layer(x))
+
+    def loss(wrap, x):
+        return jnp.sin(wrap(function)(x)).sum()
+
+    stock, ours = (functools.partial(loss, wrap) for wrap in (lambda f: f, ops.accelerate))
+    pairs = [(ours, stock)]
+    if nest != "while_loop":
+        pairs.append((ops.accelerate(jax.grad(stock)), jax.grad(stock)))
+        pairs += [(jax.grad(ours), jax.grad(stock))] * ("custom" not in nest)  # whose rules stay on lax
+        assert_close(jax.jit(jax.grad(ours))(X), jax.jit(jax.grad(stock))(X), 1e-5)
+    for found, expected in pairs:
+        assert {row.method == "lax" for row in ops.explain(found, X).rows} == {False}
+        assert {row.method for row in ops.explain(expected, X).rows} == {"lax"}
+        assert_close(jax.jit(found)(X), jax.jit(expected)(X), 1e-5)

@@ -3,6 +3,7 @@
 import collections
 import functools
 import inspect
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -166,11 +167,11 @@ def test_pytrees_keywords_and_plain_values():
     assert_close(found["y"], function(tree, **options)["y"])
 
 
-def test_what_cannot_be_traced_runs_unchanged():
+def test_a_function_may_branch_on_an_array():
     def branching(x, w):
         return layer(x, w) if x.sum() > 0 else -layer(x, w)
 
-    with pytest.warns(UserWarning, match="could not trace"):
+    with warnings.catch_warnings(action="error"):
         assert_close(ops.accelerate(branching)(*map(jnp.asarray, ARGUMENTS)), branching(*ARGUMENTS))
     with pytest.raises(ZeroDivisionError):
         ops.accelerate(lambda: 1 / 0)()

@@ -1,5 +1,7 @@
 """Unchanged Flax and Equinox models through `accelerate`, and the porting table's recipes for them."""
 
+import warnings
+
 import equinox as eqx
 import flax
 import flax.linen as nn
@@ -127,9 +129,9 @@ def test_an_nnx_model_of_an_outer_trace_may_be_read_but_not_changed(nnx):
     assert "conv_general_dilated[" not in str(jax.make_jaxpr(ops.accelerate(model))(X))
 
 
-def test_an_nnx_model_that_is_only_closed_over_is_updated_once_with_a_warning(nnx):
+def test_an_nnx_model_that_is_only_closed_over_is_updated_once(nnx):
     rngs = nnx.Rngs(KEY)
-    with pytest.warns(UserWarning, match="TraceContextError"):
+    with warnings.catch_warnings(action="error"):
         ops.accelerate(lambda: rngs())()
     assert rngs.default.count[...] == 1
 
