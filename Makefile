@@ -11,11 +11,12 @@ demo: $(VENV)/has-train
 test: $(VENV)/has-test
 	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
 
-# The drawn problems of `make test`, more of them and from another seed. It fails if a method's branch is never reached.
+# The drawn problems of `make test` from another seed, and the whole of the lists that it samples. It fails if a method's
+# branch is never reached.
 SEED ?= 1
-SCALE ?= 3
+SCALE ?= 1
 sweep: $(VENV)/has-test
-	$(BIN)/pytest -n auto --dist worksteal tests/sweeps --seed $(SEED) --scale $(SCALE) --cov $(ARGS)
+	$(BIN)/pytest -n auto --dist worksteal tests/sweeps --seed $(SEED) --scale $(SCALE) --whole --cov $(ARGS)
 
 quick: $(VENV)/has-test
 	$(BIN)/pytest -n auto tests/ops/test_errors.py tests/ops/test_cases.py tests/ops/test_losses.py \

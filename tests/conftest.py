@@ -20,6 +20,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 def pytest_addoption(parser):
     parser.addoption("--seed", type=int, default=0, help="of the problems that tests/sweeps draws")
     parser.addoption("--scale", type=int, default=1, help="how many problems of each kind it draws")
+    parser.addoption("--whole", action="store_true", help="every special published layer, and every count")
 
 
 def pytest_configure(config):

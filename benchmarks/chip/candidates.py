@@ -28,7 +28,6 @@ def rows(small: bool) -> Iterator[tuple[str, Callable[[], list[str | float]]]]:
 
 def _figures(found: Found) -> list[str | float]:
     row = trial(found, 1, math.inf)
-    assert row
     if faults := {name: why for name, why in row.dropped.items() if "scratch" not in why}:
         raise Mismatch(str(faults))
     times = row.times

@@ -1,7 +1,7 @@
 """Runs a function with its lax convolutions and pools replaced as they are bound.
 
-JAX hands every primitive to the current trace. This one makes no tracers, and passes each on to the trace that
-was current before. So the function runs once, on the caller's own values.
+JAX hands every primitive to the current trace. This one makes no tracers, and passes each on to the trace
+that was current before. So the function runs once, on the caller's own values.
 """
 
 import functools

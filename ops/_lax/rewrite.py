@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
 from .._methods.choice import Choice
 from . import bridge, pooling
@@ -100,9 +100,7 @@ def _retraced(traced: Any, jaxpr: Any) -> Any:
         return traced
 
     def function(*args: Any) -> Any:
-        return jax.tree.unflatten(
-            traced.out_tree, jax.extend.core.jaxpr_as_fun(jaxpr)(*jax.tree.leaves(args))
-        )
+        return jax.tree.unflatten(traced.out_tree, jaxpr_as_fun(jaxpr)(*jax.tree.leaves(args)))
 
     return jax.jit(function).trace(*traced.in_avals[0])
 

@@ -49,7 +49,7 @@ class Plan(Table):
                 raise ValueError(f"its default is {plan.default!r}, not 'auto' or 'plain'")
             if len({row.problem for row in plan.rows}) < len(plan.rows):
                 raise ValueError("it lists a problem twice")
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise ValueError(f"{path} cannot be read as a plan: {error}") from None
         return plan
 

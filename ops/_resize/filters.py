@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._methods.words import listed
-from .._pool.runs import Runs
+from .._pool.runs import MAX_LISTED, Runs
 from .tables import compact, transposed
 
 # How many cells a filter reaches on each side.
@@ -69,24 +69,37 @@ class Filter:
         results = np.arange(self.outputs, dtype=np.float32) + 0.5 * (self.method == "nearest_exact")
         return np.minimum((results * np.float32(self._spacing)).astype(int), self.inputs - 1)
 
+    def _periods(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each result's number within its period, and the cell where that starts, so that all round alike."""
+        cells, results = self._ratio.as_integer_ratio()
+        repeats = max(self.inputs, self.outputs) > MAX_LISTED and cells / results == self._spacing
+        periods, numbers = np.divmod(np.arange(self.outputs)[:, None], results if repeats else self.outputs)
+        return numbers, periods * cells
+
     def _interpolated(self) -> Runs:
-        results, radius = np.arange(self.outputs)[:, None], _RADIUS[self.method]
-        centres = results * self._spacing if self.align_corners else (results + 0.5) * self._spacing - 0.5
-        centres = np.maximum(centres, 0) if self.method == "linear" else centres
+        (numbers, starts), radius = self._periods(), _RADIUS[self.method]
+        centres = numbers * self._spacing if self.align_corners else (numbers + 0.5) * self._spacing - 0.5
+        centres = np.maximum(centres, -starts) if self.method == "linear" else centres
         cells = np.floor(centres).astype(int) + np.arange(1 - radius, radius + 1)
         shares, weights = self._weight(cells - centres, -0.75), np.zeros(cells.shape)
-        cells = np.clip(cells, 0, self.inputs - 1)  # the border cell stands in for those beyond it
-        np.add.at(weights, (results, cells - cells[:, :1]), shares)
+        cells = np.clip(cells + starts, 0, self.inputs - 1)  # the border cell stands in for those beyond it
+        np.add.at(weights, (np.arange(self.outputs)[:, None], cells - cells[:, :1]), shares)
         return Runs(self.inputs, cells[:, 0], cells[:, -1] - cells[:, 0] + 1, weights=weights)
 
     def _antialiased(self) -> Runs:
         """The filter widens with the spacing, and is cut at the border."""
-        centres, width = (np.arange(self.outputs) + 0.5) * self._spacing, max(self._spacing, 1)
+        numbers, starts = self._periods()
+        centres, width = (numbers + 0.5) * self._spacing, max(self._spacing, 1)
         reach = _RADIUS[self.method] * width
-        first, end = (np.clip((centres + to + 0.5).astype(int), 0, self.inputs) for to in (-reach, reach))
-        cells = first[:, None] + np.arange((end - first).max())
-        weights = self._weight((cells + 0.5 - centres[:, None]) / width, -0.5) * (cells < end[:, None])
-        return Runs(self.inputs, first, end - first, weights=weights / weights.sum(1, keepdims=True))
+        first, end = (
+            np.clip(np.floor(centres + to + 0.5).astype(int) + starts, 0, self.inputs)
+            for to in (-reach, reach)
+        )
+        cells = first + np.arange((end - first).max())
+        weights = self._weight((cells - starts + 0.5 - centres) / width, -0.5) * (cells < end)
+        return Runs(
+            self.inputs, first[:, 0], (end - first)[:, 0], weights=weights / weights.sum(1, keepdims=True)
+        )
 
     def _weight(self, offset: np.ndarray, slope: float) -> np.ndarray:
         """A triangle, or Keys' cubic with this slope at a distance of one cell."""

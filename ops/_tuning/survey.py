@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +18,8 @@ from .._lax.call import Call
 from .._methods.family import Case, Family
 from .._methods.rows import Row
 from .._methods.words import by
+
+_RESULTS = jax.Array, np.ndarray, np.generic, numbers.Number, str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,14 +61,27 @@ def of_arrays(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Callable[
     def call(*arrays: Any) -> list[Any]:
         given = dict(enumerate(leaves)) | dict(zip(places, arrays))
         args, kwargs = jax.tree.unflatten(structure, given.values())
-        return [leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(leaf, jax.Array)]
+        results = jax.tree.leaves(fn(*args, **kwargs))
+        for leaf in results:
+            if not (isinstance(leaf, _RESULTS) or callable(leaf)):
+                raise TypeError(
+                    f"fn returns a {type(leaf).__name__}, which JAX cannot look into: return its arrays"
+                )
+        # What it changes in its arguments, as an NNX step does, is a result too.
+        changed = [
+            leaf for leaf in jax.tree.leaves((args, kwargs)) if not any(leaf is array for array in arrays)
+        ]
+        return [leaf for leaf in results + changed if isinstance(leaf, jax.Array)]
 
     return jax.jit(call), [leaves[i] for i in places]
 
 
 def survey(function: Any, arrays: list[Any], platform: str) -> Survey:
     closed = function.trace(*arrays).lojax.jaxpr
-    jaxpr = dce_jaxpr(closed.jaxpr, True)[0]
+    jaxpr, is_used = dce_jaxpr(closed.jaxpr, True)
+    arrays = [
+        array for array, used in zip(reversed(arrays), reversed(is_used)) if used
+    ]  # as `jit` drops the others
     equations = list(_equations(jaxpr, 1, None))
     placed = [getattr(array, "sharding", None) for array in (*arrays, *closed.consts) if _is_placed(array)]
     named = [leaf for equation, _, _ in equations for leaf in jax.tree.leaves(equation.params)]

@@ -32,8 +32,8 @@ def seconds_of(program: Program, calls: int = 1) -> float:
 
 def race(
     programs: Mapping[str, Program], first_runs: Mapping[str, float], rounds: int, deadline: float = math.inf
-) -> dict[str, float] | None:
-    """Each one's median seconds over its turns, or None if the deadline came first. Each has run once."""
+) -> dict[str, float]:
+    """Each one's median seconds over its turns, or nothing if the deadline came first. Each has run once."""
     turns: dict[str, list[float]] = {name: [] for name in programs}
     known = dict(first_runs)
     for number in range(rounds):
@@ -45,7 +45,7 @@ def race(
             if is_sure and least > FAR_BEHIND * min(known.values()):
                 continue
             if time.monotonic() > deadline:
-                return None
+                return {}
             calls = min(math.ceil(TURN_SECONDS / known[name]), MAX_CALLS)
             turns[name].append(seconds_of(programs[name], calls))
             known[name] = statistics.median(turns[name])

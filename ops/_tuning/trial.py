@@ -27,6 +27,7 @@ LEAST_WORK, MAX_REPEATS = 1 << 28, 32
 MAX_SCRATCH_FACTOR, SMALL_SCRATCH = 32, 1 << 30
 # Operands repeat a prime number of values, which are quicker to copy than to draw.
 DRAWN = 1_000_003
+LEFT = "left: out of time"
 
 
 def untimed(found: Found, note: str) -> TimedRow:
@@ -34,49 +35,81 @@ def untimed(found: Found, note: str) -> TimedRow:
     return TimedRow(**vars(dataclasses.replace(row, note=note)), auto=row.method)
 
 
-def trial(found: Found, devices: int, deadline: float) -> TimedRow | None:
-    """The row of the quickest candidate that agrees, or None if the deadline came first."""
+def trial(found: Found, devices: int, deadline: float) -> TimedRow:
+    """The row of the quickest candidate that agrees. A sharded problem has its batch split."""
     row, case = untimed(found, ""), found.case.alone()
     if len(row.candidates) == 1:
         return row
-    operands = _operands(case, 1 if case.site.is_local else devices)
-    repeats = 1 if case.site.platform == "cpu" else min(math.ceil(LEAST_WORK / case.work), MAX_REPEATS)
-    programs, first_runs, errors, dropped = {}, {}, {}, {}
-    by_text: dict[str, str] = {}  # candidates with one program share its time
-    twins, expected = {}, None
-    for name in sorted(row.candidates, key=lambda name: (name != "plain", name != row.auto)):
-        if time.monotonic() > deadline:
-            return None
-        try:
-            lowered = _lower(found, _forcing(case, name), repeats, operands)
-            twins[name] = twin = by_text.setdefault(lowered.as_text(), name)
-            if twin != name:
-                continue
-            compiled = lowered.compile()
-            if name not in ("plain", row.auto):
-                _check_scratch(compiled, operands)
-            start = time.perf_counter()
-            results = jax.block_until_ready(compiled(*operands))
-            seconds, results = time.perf_counter() - start, case.comparable(results)
-            expected = results if name == "plain" else expected
-            errors[name] = float(_error(results, expected))
-            if not errors[name] <= _tolerance(case):
-                raise ValueError(f"it differs from 'plain' by {errors.pop(name):.1e}")
-            programs[name], first_runs[name] = functools.partial(compiled, *operands), seconds
-        except Exception as error:
-            dropped[name] = (str(error) or type(error).__name__).splitlines()[0][:200]
-            if name == "plain":
-                return dataclasses.replace(row, dropped=dropped, note="nothing to check the others against")
-    if (raced := timing.race(programs, first_runs, ROUNDS, deadline)) is None:
-        return None
+    mesh = None if case.site.is_local else jax.sharding.Mesh(jax.devices()[:devices], "batch")
+    with jax.set_mesh(mesh):  # in place of the caller's
+        field = _Field(found, case, _operands(case, mesh))
+        for name in sorted(row.candidates, key=lambda name: (name != "plain", name != row.auto)):
+            if time.monotonic() <= deadline and "plain" not in field.dropped:
+                field.enter(name, is_optional=name not in ("plain", row.auto))
+        times, launch = field.race(deadline), timing.launch_seconds() / field.repeats
 
-    times = {name: raced[twin] / repeats for name, twin in twins.items() if twin in raced}
-    errors = {name: errors[twins[name]] for name in times}
-    dropped |= {name: dropped[twin] for name, twin in twins.items() if twin in dropped}
-    best, own = min(times, key=times.__getitem__), times.get(row.auto, math.inf)
-    is_clear = times[best] < min(CLEARLY_QUICKER * own, own - timing.launch_seconds() / repeats)
-    chain = found.family.chain(_forcing(case, best)) if is_clear else row.chain
-    return dataclasses.replace(row, method=chain[0], chain=chain, times=times, errors=errors, dropped=dropped)
+    if times:
+        best, own = min(times, key=times.__getitem__), times.get(row.auto, math.inf)
+        method, note = best if times[best] < min(CLEARLY_QUICKER * own, own - launch) else row.auto, ""
+    elif "plain" in field.dropped:
+        method, note = row.auto, "nothing to check the others against"
+    else:
+        method, note = "plain" if row.auto in field.dropped else row.auto, LEFT
+    outcome: dict[str, Any] = {"times": times, "errors": field.errors, "dropped": field.dropped, "note": note}
+    return dataclasses.replace(
+        row, method=method, chain=found.family.chain(_forcing(case, method)), **outcome
+    )
+
+
+def first_line(error: Exception) -> str:
+    return (str(error) or type(error).__name__).splitlines()[0][:200]
+
+
+class _Field:
+    """The candidates that have run once, and agreed with the first."""
+
+    def __init__(self, found: Found, case: Case[Any], operands: list[Array]) -> None:
+        self._found, self._case, self._operands = found, case, operands
+        self.repeats = (
+            1 if case.site.platform == "cpu" else min(math.ceil(LEAST_WORK / case.work), MAX_REPEATS)
+        )
+        self.errors: dict[str, float] = {}
+        self.dropped: dict[str, str] = {}
+        self._programs: dict[str, timing.Program] = {}
+        self._first_runs: dict[str, float] = {}
+        self._names: dict[
+            str, list[str]
+        ] = {}  # by a program's text, since candidates with one share its time
+        self._expected: Sequence[Array] | None = None
+
+    def enter(self, name: str, is_optional: bool) -> None:
+        try:
+            lowered = _lower(self._found, _forcing(self._case, name), self.repeats, self._operands)
+            twins = self._names.get(text := lowered.as_text())
+            self.errors[name] = self.errors[twins[0]] if twins else self._run(name, lowered, is_optional)
+            self._names.setdefault(text, []).append(name)
+        except Exception as error:
+            self.dropped[name] = first_line(error)
+
+    def race(self, deadline: float) -> dict[str, float]:
+        """Nothing, if the deadline comes first."""
+        raced = timing.race(self._programs, self._first_runs, ROUNDS, deadline)
+        return {
+            name: raced[names[0]] / self.repeats for names in self._names.values() for name in names if raced
+        }
+
+    def _run(self, name: str, lowered: Any, is_optional: bool) -> float:
+        compiled = lowered.compile()
+        if is_optional:
+            _check_scratch(compiled, self._operands)
+        start = time.perf_counter()
+        results = jax.block_until_ready(compiled(*self._operands))
+        seconds, results = time.perf_counter() - start, self._case.comparable(results)
+        self._expected = self._expected or results
+        if not (error := float(_error(results, self._expected))) <= _tolerance(self._case):
+            raise ValueError(f"it differs from 'plain' by {error:.1e}")
+        self._programs[name], self._first_runs[name] = functools.partial(compiled, *self._operands), seconds
+        return error
 
 
 def _forcing(case: Case[Any], name: str) -> Case[Any]:
@@ -90,8 +123,7 @@ def _lower(found: Found, case: Case[Any], repeats: int, operands: Sequence[Array
     return jax.jit(timing.repeated(candidate, repeats)).lower(*operands)
 
 
-def _operands(case: Case[Any], devices: int) -> list[Array]:
-    """Among several devices, the batch is split, as it mostly is."""
+def _operands(case: Case[Any], mesh: jax.sharding.Mesh | None) -> list[Array]:
     random = np.random.default_rng(0)
 
     def draw(like: ShapeDtypeStruct) -> np.ndarray:
@@ -99,12 +131,11 @@ def _operands(case: Case[Any], devices: int) -> list[Array]:
         values = values if jnp.issubdtype(like.dtype, jnp.inexact) else np.maximum(30 * values, 0).round()
         return np.resize(values.astype(like.dtype), like.shape)
 
-    if devices == 1:
+    if mesh is None:
         return jax.device_put(case.operands(draw))
-    mesh, batch = jax.sharding.Mesh(jax.devices()[:devices], "batch"), case.types[0].shape[0]
 
     def placed(array: np.ndarray) -> Array:
-        is_split = len(array) == batch and batch % devices == 0
+        is_split = len(array) == case.types[0].shape[0] and len(array) % mesh.size == 0
         return jax.device_put(array, jax.NamedSharding(mesh, jax.P("batch") if is_split else jax.P()))
 
     return list(map(placed, case.operands(draw)))

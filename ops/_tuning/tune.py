@@ -18,7 +18,7 @@ from .._methods.rows import TimedRow
 from . import timing
 from .explain import own_platform
 from .survey import Found, Survey, of_arrays, survey
-from .trial import trial, untimed
+from .trial import LEFT, first_line, trial, untimed
 
 # The whole function gets turns for about this long, in at least and at most this many rounds.
 WHOLE_SECONDS, MIN_ROUNDS, MAX_ROUNDS = 15, 7, 41
@@ -45,7 +45,10 @@ def tune(fn: Callable[..., Any], /, *args: Any, seconds: float = 300, **kwargs: 
     checks.require_static("seconds", seconds)
     checks.as_scalar("seconds", seconds, 0, math.inf)
     deadline, outer = time.monotonic() + seconds, current_choice()
-    auto = Choice(without=outer.without, as_platform=outer.as_platform)
+    # `planned_for` tells it from an "auto" that fn sets itself, which no plan could reach.
+    auto = Choice(
+        without=outer.without, as_platform=outer.as_platform, planned_for=outer.as_platform or own_platform()
+    )
     function, arrays = of_arrays(fn, args, kwargs)
     _check_runnable(arrays)
     with use(auto):
@@ -54,13 +57,14 @@ def tune(fn: Callable[..., Any], /, *args: Any, seconds: float = 300, **kwargs: 
     rows = _try_each(problems, found.devices, deadline)
 
     plan = Plan(tuple(rows), "auto", {}, problems[0].case.site.platform, device_kind(), jax.__version__)
-    tuned = dataclasses.replace(auto, planned=plan.on_this_device().planned, planned_for=plan.platform)
+    tuned = dataclasses.replace(auto, planned=plan.on_this_device().planned)
     choices = {"auto": auto, "plain": dataclasses.replace(auto, default="plain")}
     choices |= {"tuned": tuned} if any(row.method != row.auto for row in rows) else {}
-    times = _time_whole(function, jax.device_put(arrays), choices)
-    times.setdefault("tuned", times["auto"])
     if any(row.auto in row.dropped and row.method != row.auto for row in rows):
-        del times["auto"]  # however quick, it has a method that was dropped
+        del choices["auto"]  # however quick, it has a method that was dropped
+    times = _time_whole(function, jax.device_put(arrays), choices)
+    if "tuned" not in choices and "auto" in times:
+        times["tuned"] = times["auto"]
     if (winner := min(times, key=times.__getitem__)) != "tuned":
         rows = [_under(choices[winner], *pair) for pair in zip(problems, rows)]
     return dataclasses.replace(
@@ -81,7 +85,7 @@ def _check_runnable(arrays: list[Any]) -> None:
 
 
 def _tunable(found: Survey, auto: Choice) -> list[Found]:
-    """Costliest first. A layer for which fn itself chooses "plain" or a plan keeps that choice."""
+    """Costliest first. A layer for which fn itself makes a choice keeps it."""
     problems: dict[str, Found] = {}
     for each in found.problems:
         if dataclasses.replace(each.case.choice, without=auto.without) == auto:
@@ -97,14 +101,18 @@ def _tunable(found: Survey, auto: Choice) -> list[Found]:
 
 def _try_each(problems: list[Found], devices: int, deadline: float) -> list[TimedRow]:
     rows: list[TimedRow] = []
-    for problem in problems:
-        if time.monotonic() >= deadline or not (row := trial(problem, devices, deadline)):
-            _report(f"out of time: {len(problems) - len(rows)} of {len(problems)} problems keep 'auto'")
-            return rows + [untimed(left, "left: out of time") for left in problems[len(rows) :]]
-        rows.append(row)
-        outcome = row.method if row.method == row.auto else f"{row.method} in place of {row.auto}"
-        dropped = "".join(f"; dropped {name}: {why}" for name, why in row.dropped.items())
-        _report(f"{len(rows)}/{len(problems)} {row.operator}, {row.part}, {row.shapes}: {outcome}{dropped}")
+    for number, problem in enumerate(problems, 1):
+        rows.append(
+            row := trial(problem, devices, deadline)
+            if time.monotonic() < deadline
+            else untimed(problem, LEFT)
+        )
+        if row.note != LEFT or row.dropped:
+            outcome = row.method if row.method == row.auto else f"{row.method} in place of {row.auto}"
+            dropped = "".join(f"; dropped {name}: {why}" for name, why in row.dropped.items())
+            _report(f"{number}/{len(problems)} {row.operator}, {row.part}, {row.shapes}: {outcome}{dropped}")
+    if left := sum(row.note == LEFT for row in rows):
+        _report(f"out of time: {left} of {len(problems)} problems keep 'auto'")
     return rows
 
 
@@ -113,15 +121,21 @@ def _time_whole(function: Any, arrays: list[Any], choices: dict[str, Choice]) ->
         with use(choice):
             return function(*arrays)
 
-    programs, first_runs = {}, {}
+    programs, first_runs, errors = {}, {}, []
     for name, choice in choices.items():
         _report(f"timing the whole function: {name}")
-        with use(choice):
-            function.lower(*arrays).compile()  # which the calls find in JAX's cache
-        programs[name] = functools.partial(run, choice)
-        first_runs[name] = timing.seconds_of(programs[name])
+        try:
+            with use(choice):
+                function.lower(*arrays).compile()  # which the calls find in JAX's cache
+            first_runs[name] = timing.seconds_of(program := functools.partial(run, choice))
+            programs[name] = program
+        except Exception as error:  # such as running out of memory
+            _report(f"dropped {name}: {first_line(error)}")
+            errors.append(error)
+    if not programs:
+        raise errors[0]
     rounds = int(WHOLE_SECONDS / (len(programs) * min(first_runs.values())))
-    return timing.race(programs, first_runs, min(max(rounds, MIN_ROUNDS), MAX_ROUNDS)) or {}
+    return timing.race(programs, first_runs, min(max(rounds, MIN_ROUNDS), MAX_ROUNDS))
 
 
 def _under(choice: Choice, problem: Found, row: TimedRow) -> TimedRow:

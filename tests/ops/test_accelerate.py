@@ -237,7 +237,7 @@ def test_a_layer_is_replaced_under_jit_and_grad(nest):
 
     stock, ours = (functools.partial(loss, wrap) for wrap in (lambda f: f, ops.accelerate))
     pairs = [(ours, stock)]
-    if nest != "while_loop":
+    if nest != "while_loop" and not (nest == "scan" and jax.config.jax_scan3):  # which JAX cannot reverse
         pairs.append((ops.accelerate(jax.grad(stock)), jax.grad(stock)))
         pairs += [(jax.grad(ours), jax.grad(stock))] * ("custom" not in nest)  # whose rules stay on lax
         assert_close(jax.jit(jax.grad(ours))(X), jax.jit(jax.grad(stock))(X), 1e-5)
@@ -245,3 +245,17 @@ def test_a_layer_is_replaced_under_jit_and_grad(nest):
         assert {row.method == "lax" for row in ops.explain(found, X).rows} == {False}
         assert {row.method for row in ops.explain(expected, X).rows} == {"lax"}
         assert_close(jax.jit(found)(X), jax.jit(expected)(X), 1e-5)
+
+
+@pytest.mark.usefixtures("primitives")
+@pytest.mark.parametrize("nest", ["custom_jvp", "custom_vjp", "checkpoint", "scan", "shard_map"])
+def test_a_layer_that_closes_over_a_traced_weight(nest):
+    if nest == "custom_vjp" and jax.config.jax_custom_vjp3 and jax.__version_info__ < (0, 12):
+        pytest.skip("JAX itself refuses this")
+
+    def function(x, w):
+        return NESTS[nest](lambda x: lax.conv(x, 2 * w, [1], "SAME"))(x)
+
+    for accelerated in (ops.accelerate(function), ops.accelerate(jax.jit(function))):
+        assert "lax" not in [row.method for row in ops.explain(accelerated, X, W).rows]
+        assert_close(jax.jit(accelerated)(X, W), 2 * layer(X), 1e-5)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -143,3 +144,18 @@ def test_no_rows_and_wrong_calls():
         ops.explain(layer, X, W, platform="cuda")
     with pytest.raises(TypeError, match="fn must be callable, got ndarray"):
         ops.explain(X, W)
+
+
+def test_an_unused_sharded_argument_changes_nothing():
+    sharded = jax.device_put(X, jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), P("d")))
+    arrays, function = (X, sharded, W), lambda x, _, w: layer(x, w)
+    assert {only_row(function, *arrays).method} == lowered_methods(function, *arrays) == {"depthwise"}
+
+
+def test_what_a_step_changes_in_place_counts_and_an_opaque_result_is_refused():
+    def step(model, x):
+        model["w"] -= jax.grad(lambda w: jnp.sin(layer(x, w)).sum())(model["w"])
+
+    assert [row.part for row in ops.explain(step, {"w": W}, X).rows] == ["forward", "weight gradient"]
+    with pytest.raises(TypeError, match="returns a SimpleNamespace, which JAX cannot look into"):
+        ops.explain(lambda x, w: types.SimpleNamespace(y=layer(x, w)), X, W)

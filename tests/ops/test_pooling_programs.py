@@ -44,13 +44,14 @@ LONG = {
     "adaptive max": lambda x: ops.adaptive_max_pool(x, x.shape[-1] // 3),
     "adaptive avg": lambda x: ops.adaptive_avg_pool(x, 7),
     "nearest": lambda x: ops.resize(x, scale=2),
-    "linear": lambda x: ops.resize(x, scale=4, method="linear"),
-    "cubic": lambda x: ops.resize(x, scale=0.5, method="cubic", antialias=True),
+    "linear": lambda x: ops.resize(x, scale=3, method="linear"),
+    "cubic": lambda x: ops.resize(x, scale=0.4, method="cubic", antialias=True),
 }
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 @pytest.mark.parametrize("name", LONG)
+@pytest.mark.usefixtures("x64")
 def test_constants_do_not_grow_with_a_signal(name, platform):
     step = jax.value_and_grad(lambda x: jnp.sin(LONG[name](x)).sum())
     short, long = (

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import math
 import os
 import subprocess
 import sys
@@ -48,7 +49,7 @@ def warnings_afresh():
 
 
 class Toy(NamedTuple):
-    """A family whose methods double x, and cost the seconds that they are told to."""
+    """A family whose methods double x, and cost the seconds that they are told to. At NaN they fail."""
 
     function: object
     runs: list
@@ -66,7 +67,7 @@ def toy(monkeypatch):
 
     def make(in_context=None, **costs):
         def compute(name, case, x):
-            if name == "failing":
+            if math.isnan((costs if case.choice.forced else costs | (in_context or {}))[name]):
                 raise NotImplementedError("no such kernel\nand a long story")
             cost = costs[name] if case.choice.forced else (costs | (in_context or {}))[name]
 
@@ -90,7 +91,9 @@ def toy(monkeypatch):
 
 
 def test_wrong_failing_and_slow_candidates_are_dropped_and_named(toy, capsys):
-    function, runs = toy(plain=0.02, usual=0.01, wrong=0.001, nan=0.001, failing=0, slow=5, quick=0.005)
+    function, runs = toy(
+        plain=0.02, usual=0.01, wrong=0.001, nan=0.001, failing=math.nan, slow=5, quick=0.005
+    )
     found = ops.tune(function, X)
     (row,) = found.rows
     assert (row.auto, row.method, found.default) == ("usual", "quick", "auto")
@@ -120,6 +123,9 @@ def test_wrong_failing_and_slow_candidates_are_dropped_and_named(toy, capsys):
             "quick",
             "auto",
         ),  # "auto" is quickest, and wrong
+        ({"plain": 0.02, "failing": math.nan, "quick": 0.015}, {}, "quick", "auto"),
+        ({"plain": 0.02, "usual": 0.01, "quick": 0.005}, {"plain": math.nan}, "quick", "auto"),
+        ({"plain": math.nan, "usual": 0.01, "quick": 0.005}, {}, "usual", "auto"),
     ],
 )
 def test_the_plan_is_the_quickest_whole_that_is_right(toy, costs, in_context, method, default):
@@ -132,14 +138,31 @@ def test_the_plan_is_the_quickest_whole_that_is_right(toy, costs, in_context, me
 
 def test_costly_problems_go_first_and_none_starts_late(toy, capsys):
     function, runs = toy(plain=1, usual=1)
-    found = ops.tune(lambda *arrays: list(map(function, arrays)), X[:1], X, X[:2], seconds=16.5)
+    found = ops.tune(lambda *arrays: list(map(function, arrays)), X[:1], X, X[:2], seconds=15.5)
     assert [(row.shapes.split()[1][0], bool(row.times), row.note) for row in found.rows] == [
         ("4", True, ""),
         ("2", False, "left: out of time"),
         ("1", False, "left: out of time"),
     ]
-    assert [size for _, size in runs[:18]] == [X.size] * 16 + [X.size // 2, X.size // 4]  # then the whole
+    assert [size for _, size in runs[:16]] == [X.size] * 16
+    assert len({size for _, size in runs[16:19]}) == 3  # the whole function
     assert "2 of 3 problems keep 'auto'" in capsys.readouterr().err
+
+
+def test_a_wrong_rule_is_not_kept_when_time_runs_out(toy):
+    function, _ = toy(plain=1, wrong=1, quick=0.1)
+    (row,) = ops.tune(function, X, seconds=1.5).rows
+    assert (row.method, row.note, list(row.dropped)) == ("plain", "left: out of time", ["wrong"])
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_under_the_callers_mesh(kind):
+    def function(x, w):
+        return ops.batch_norm(layer(x, w), training=True)[0]
+
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[::-1], "d", (kind,))):
+        rows = ops.tune(function, jax.device_put(X, P("d")), W).rows
+    assert len(rows) == 2 and all(set(row.times) == set(row.candidates) for row in rows)
 
 
 def test_a_repeated_program_runs_each_time():
@@ -150,6 +173,11 @@ def test_a_repeated_program_runs_each_time():
 
     assert_close(jax.jit(timing.repeated(counted, 5))(X), 2 * X)
     assert len(runs) == 5
+
+
+def with_other_methods():
+    """The fixture's rows, each with its first candidate that is not plain."""
+    return [dataclasses.asdict(row) | {"method": row.candidates[1]} for row in plan.Plan.load(FIXTURE).rows]
 
 
 def saved(tmp_path, **changes):
@@ -196,7 +224,7 @@ def test_a_stored_plan_opens_whole_and_names_todays_problems(tmp_path):
     assert (
         json.loads(json.dumps(dataclasses.asdict(stored))).items() <= json.loads(FIXTURE.read_text()).items()
     )
-    rows = [dataclasses.asdict(row) | {"method": row.candidates[-1]} for row in stored.rows]
+    rows = with_other_methods()
     with warnings.catch_warnings(action="error"), ops.methods(saved(tmp_path, rows=rows, jax="0.1")):
         found = ops.explain(jax.grad(network, (0, 1)), X, W).rows
     assert {row.problem: row.method for row in found} == {row["problem"]: row["method"] for row in rows}
@@ -229,7 +257,7 @@ def test_what_no_longer_fits_warns_once_and_gets_auto(fault, tmp_path):
 
 
 def test_two_processes_get_one_program_from_one_file(tmp_path):
-    rows = [dataclasses.asdict(row) | {"method": row.candidates[-1]} for row in plan.Plan.load(FIXTURE).rows]
+    rows = with_other_methods()
     path, step = saved(tmp_path, rows=rows), "jax.jit(jax.grad(network, (0, 1))).lower(X, W).as_text()"
     program = f"import jax; from test_tune import network, X, W; print({step}, end='')"
     folders = os.pathsep.join(map(str, Path(__file__).parents[:2]))
@@ -254,6 +282,7 @@ def test_a_plan_that_an_editor_saved(encoding, tmp_path):
     [
         (lambda text: text[:200], "Unterminated|Expecting"),
         (lambda text: "", "Expecting value"),
+        (lambda text: "[" * 100_000, "recursion|Expecting|overflow"),
         (lambda text: "[1]", "not saved by `tune`"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "format version 2"),
         (lambda text: text.replace('"method"', '"metod"'), "'method' is missing"),
@@ -277,6 +306,7 @@ def test_a_damaged_plan_is_named(damage, words, tmp_path):
             "accelerate does not wrap it",
         ),
         (lambda: ops.tune(ops.methods("plain")(layer), X, W), ValueError, "whose method is left open"),
+        (lambda: ops.tune(ops.methods("auto")(layer), X, W), ValueError, "whose method is left open"),
         (lambda: ops.tune(layer, jax.ShapeDtypeStruct(X.shape, X.dtype), W), TypeError, "needs real arrays"),
         (lambda: ops.tune(layer, X, W, seconds=-1), ValueError, "seconds must lie between 0 and inf"),
     ],

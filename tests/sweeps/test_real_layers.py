@@ -16,19 +16,19 @@ PUBLISHED = published_layers()
 SPECIAL = [
     n for n, row in enumerate(PUBLISHED) if row["groups"] > 1 or row["transposed"] or len(row["size"]) != 2
 ]
-# With this --scale every special row and count is checked. With less, a share of them is.
-FULL_SCALE = 3
+# Without --whole, this share of each list is checked.
+SHARE = 1 / 10
 
 
 def sample(config, items, count=None):
     """Seeded, so that all workers agree."""
-    count = math.ceil((count or len(items)) * min(config.option.scale / FULL_SCALE, 1) ** 2)
+    count = math.ceil((count or len(items)) * (1 if config.option.whole else SHARE))
     return sorted(np.random.default_rng(config.option.seed).choice(items, count, replace=False).tolist())
 
 
 def pytest_generate_tests(metafunc):
     config, ordinary = metafunc.config, sorted(set(range(len(PUBLISHED))) - set(SPECIAL))
-    rows = sample(config, SPECIAL) + sample(config, ordinary, min(16 * config.option.scale, len(ordinary)))
+    rows = sample(config, SPECIAL) + sample(config, ordinary, min(40 * config.option.scale, len(ordinary)))
     for name, items in {
         "row": rows,
         "groups": sample(config, range(1, 65)),
