@@ -1,11 +1,13 @@
 """Each map as one `lax` convolution, in the form that `lax`'s own autodiff emits."""
 
+import operator
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._core import xla
+from .._core.checks import are_known
 from .geometry import Geometry, Map, Problem
 
 
@@ -36,17 +38,27 @@ def input_grad(dy: Array, w: Array, geometry: Geometry, precision: lax.Precision
     ]
     if not geometry.is_strided:
         dy, padding = xla.shifted_first(dy, padding)
-    return lax.conv_general_dilated(
+    extra = _cells_against_an_abort(geometry, padding)
+    dx = lax.conv_general_dilated(
         dy,
         jnp.flip(w if is_dense else swap_channels(w, geometry.groups), range(geometry.rank)),
         (1,) * geometry.rank,
-        padding,
+        [(low, high + more) for (low, high), more in zip(padding, extra)],
         lhs_dilation=geometry.stride,
         rhs_dilation=geometry.dilation,
         dimension_numbers=_numbers(geometry, "N*C", "*OI" if is_dense else "*IO", "N*C"),
         feature_group_count=geometry.groups,
         precision=precision,
     )
+    return padded(dx, [(0, -more) for more in extra]) if any(extra) else dx
+
+
+def _cells_against_an_abort(geometry: Geometry, padding: Sequence[tuple[int, int]]) -> list[int]:
+    """XLA takes an unpadded axis of kernel and stride 2 for groups, and aborts if it swaps the operands."""
+    size = geometry.output_size
+    may_swap = are_known(*size) and any(map(operator.lt, size, geometry.kernel_size))
+    axes = zip(geometry.kernel_size, geometry.stride, padding)
+    return [int(may_swap and axis == (2, 2, (0, 0))) for axis in axes]
 
 
 def weight_grad(x: Array, dy: Array, geometry: Geometry, precision: lax.PrecisionLike = None) -> Array:

@@ -22,6 +22,7 @@ RARE = {
     "fewer cells than phases": Drawn(2, 128, 128, [2, 2], [3, 3], [3, 3], [7, 7], [(8, 8)] * 2),
     "padding that the gradients must crop": Drawn(7, 6, 4, [9, 21], [3, 3], [1, 1], [1, 1], [(2, 2), (3, 1)]),
     "more phases than may be compiled": Drawn(1, 64, 64, [21, 21], [2, 2], [5, 5], [7, 7], [(0, 0)] * 2),
+    "an axis that XLA takes for groups": Drawn(1, 2, 9, [30, 64], [8, 2], [8, 2], [1, 1], [(1, 1)] * 2),
     "a span that is cheaper whole": Drawn(2, 2, 3, [9, 8], [3, 3], [2, 2], [3, 3], [(3, 2)] * 2),
     "a result larger than its input": Drawn(2, 9, 12, [5, 6], [3, 3], [1, 1], [1, 1], [(2, 2)] * 2),
     "uneven padding, on y": Drawn(3, 9, 1, [8, 8], [3, 3], [2, 2], [1, 1], [(0, 1)] * 2),
@@ -89,6 +90,10 @@ class Promise:
             "cpu: phases" in way and not self.is_causal and self.layer.inputs <= 8 and self.layer.groups == 1
         )
         safe, message = ~self.group if spreads else ~self.reached, f"{self.layer}, {way}"
+        if self.spoiled.dtype == "float64" and way.endswith(
+            ("plain", "cudnn")
+        ):  # a documented limit of lax's
+            safe = np.broadcast_to(safe.all(1, keepdims=True), safe.shape)
         assert not np.isfinite(found[self.reached]).any(), message
         assert_within(found[safe], clean[safe], 0 if self.is_causal else 2e-2 * np.abs(clean).max(), message)
 
@@ -139,3 +144,7 @@ def test_the_kinds_reach_every_method_on_every_platform():
     ruled = {(at, method.name) for at, table in tables.items() for method, pays in table if pays is not never}
     assert ruled - won <= {("cpu", "plain")}
     assert offered == set(FAMILY.methods)
+
+
+def test_every_method_keeps_float64_groups_apart(rng, x64):
+    check_every_method(Drawn(2, 2, 3, [15], [3], [1], [1], [(1, 1)], 19), rng, "float64", "highest")

@@ -27,7 +27,8 @@ def _compute(layer: Layer, lhs: Array, rhs: Array, simpler: Solver) -> Array:
     if layer.map is Map.WEIGHT_GRAD:
         return collect(simpler(wider, lhs, rhs), groups, merged)
     weight = spread(rhs, groups, merged)
-    if layer.problem.causal:  # the results before a NaN must keep their bits
+    # The results before a NaN must keep their bits, and `lax` would not keep float64 groups apart.
+    if layer.problem.causal or lhs.dtype == jnp.float64:
         return finite.guarded(layer.problem, lambda lhs: simpler(wider, lhs, weight), lhs, rhs)
     result = simpler(wider, lhs, weight)  # which is checked while it is made
     is_finite = jnp.isfinite(result.sum(range(result.ndim - 1), wide_dtype(result))).all()
