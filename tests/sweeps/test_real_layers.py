@@ -75,7 +75,9 @@ def test_a_published_layer(row, rng):
     # A CPU runs the other platforms' forms as dense layers, so they get less of the image, by whole strides.
     axes = zip(size, kernel, layer["stride"], layer["dilation"])
     cropped = [n - max(n - d * k - 2 * s, 0) // s * s for n, k, s, d in axes]
-    check(rng, (1, inputs, *cropped), w_shape, options, ["gpu", "tpu"], layer["transposed"])
+    has_narrow_groups = 1 < groups < inputs  # or a TPU's form is lax's own
+    platforms = ["gpu", "tpu"] if has_narrow_groups else ["gpu"]
+    check(rng, (1, inputs, *cropped), w_shape, options, platforms, layer["transposed"])
 
 
 def test_a_count_of_groups(groups, rng):
