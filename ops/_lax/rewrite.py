@@ -20,7 +20,13 @@ _ENTERED = {
     *("remat2", "call_hi_primitive", "eval_jaxpr"),
 }
 # Under `jax_remat3`, `jax_scan3` and the like, the body is a parameter of an object of one of these classes.
-_BODIES = {"RematTraced": "jaxpr", "Scan3": "jaxpr", "CustomJVPTraced": "traced", "CustomVJPTraced": "traced"}
+_BODIES = {
+    "RematTraced": "jaxpr",
+    "Scan3": "jaxpr",
+    "CustomJVPTraced": "traced",
+    "CustomVJPTraced": "traced",
+    "VmapOf": "prim",
+}
 # An inner jit is compiled again for each new jaxpr object, so each is rewritten once. None means unchanged.
 _rewritten: weakref.WeakKeyDictionary[Any, dict[Choice, Any]] = weakref.WeakKeyDictionary()
 

@@ -200,6 +200,7 @@ NESTS = {
     "shard_map": on_devices,
     "custom_jvp": custom_jvp,
     "custom_vjp": custom_vjp,
+    "custom_vjp in vmap": lambda f: lambda x: jax.vmap(custom_vjp(f))(x[:, None])[:, 0],
     "custom_vjp in jit": lambda f: jax.jit(custom_vjp(custom_jvp(f))),
 }
 FLAGS = [f"jax_{name}3" for name in ("scan", "remat", "custom_jvp", "custom_vjp")]
