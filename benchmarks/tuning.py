@@ -19,7 +19,7 @@ from benchmarks.table import Table
 from benchmarks.timing import ROUNDS_OF_STEPS, race
 from handgrad import ops
 
-SECONDS = 120
+SECONDS = 60
 
 
 def explaining() -> None:

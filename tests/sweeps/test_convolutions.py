@@ -26,6 +26,8 @@ RARE = {
     "a last tile that is partly filled": Drawn(7, 20, 24, [53, 59], [3, 3], [1, 1], [1, 1], [(1, 1)] * 2),
     "the same, with a stride": Drawn(5, 12, 130, [61, 73], [3, 3], [2, 2], [1, 1], [(1, 1)] * 2),
     "the same, with groups": Drawn(23, 2, 2, [3001], [3], [1], [1], [(1, 1)], 19),
+    "strips that share a causal padding": Drawn(3, 20, 18, [8, 9], [3, 3], [1, 1], [1, 1], [(2, 0)] * 2),
+    "stacked images with no padding to share": Drawn(9, 5, 6, [5, 7], [3, 3], [2, 2], [1, 1], [(0, 0)] * 2),
     "a span that is cheaper whole": Drawn(2, 2, 3, [9, 8], [3, 3], [2, 2], [3, 3], [(3, 2)] * 2),
     "a result larger than its input": Drawn(2, 9, 12, [5, 6], [3, 3], [1, 1], [1, 1], [(2, 2)] * 2),
     "uneven padding, on y": Drawn(3, 9, 1, [8, 8], [3, 3], [2, 2], [1, 1], [(0, 1)] * 2),
