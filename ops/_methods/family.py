@@ -96,7 +96,10 @@ class Method:
 
 
 class Rewrite(Method):
-    """Leaves a simpler problem: `compute(case, *arrays, simpler)` calls `simpler(problem, *arrays)`."""
+    """Leaves a simpler problem: `compute(case, *arrays, simpler)` calls `simpler(problem, *arrays)`.
+
+    Both give one array.
+    """
 
 
 # A method, and where it pays. Of a platform's rules, the first that is right and pays wins.
@@ -158,9 +161,8 @@ class Family(PerPlatform):
             names[method.name] = None
             if isinstance(method, Rewrite):
                 return method.compute(case, *arrays, self._simpler(case, method, noted))
-            return jax.tree.map(
-                _zeros, self._only(self._result_types(case.problem, *map(jax.typeof, arrays)))
-            )
+            (result,) = self._result_types(case.problem, *map(jax.typeof, arrays))
+            return _zeros(result)
 
         if not isinstance(first := self.pick(case), Rewrite):
             return (first.name,)
@@ -210,10 +212,6 @@ class Family(PerPlatform):
             return solve(self.pick(case), case, *arrays)
 
         return simpler
-
-    @staticmethod
-    def _only(results: Sequence[Any]) -> Any:
-        return results[0] if len(results) == 1 else results
 
 
 def known_names() -> list[str]:
