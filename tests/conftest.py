@@ -47,7 +47,7 @@ def x64():
         yield
 
 
-@pytest.fixture(scope="module", params=["cpu", "gpu", "tpu"])
+@pytest.fixture(params=["cpu", "gpu", "tpu"])
 def platform(request):
     """Runs a test once per platform, with that platform's methods on the CPU."""
     with use(Choice(as_platform=request.param)):
