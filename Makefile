@@ -9,11 +9,10 @@ demo: $(VENV)/has-train
 	JAX_NUM_CPU_DEVICES=2 $(BIN)/handgrad train dcgan $(ARGS)
 
 test: $(VENV)/has-test
-	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
+	$(BIN)/pytest -n auto --dist worksteal --ignore tests/sweeps $(ARGS)
 
-# The drawn problems of `make test` from another seed, and the whole of the lists that it samples. It fails if a method's
-# branch is never reached.
-SEED ?= 1
+# Every method on drawn problems, and the rules on published layers. It fails if a method's branch is never reached.
+SEED ?= 0
 SCALE ?= 1
 sweep: $(VENV)/has-test
 	$(BIN)/pytest -n auto --dist worksteal tests/sweeps --seed $(SEED) --scale $(SCALE) --whole --cov $(ARGS)
