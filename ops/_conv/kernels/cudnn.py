@@ -44,8 +44,6 @@ def _compute(layer: Layer, lhs: Array, rhs: Array) -> Array:
         dilation=tuple(d if k > 1 else 1 for k, d in zip(geometry.kernel_size, geometry.dilation)),
         low=tuple(axis.padding for axis in axes),
     )
-    if min(even.input_size) < 1:  # the windows meet nothing but padding
-        return stock.solve(problem, lhs, rhs)
     extra = problem.map.arrange(x=[axis.x for axis in axes], w=[], y=[axis.y for axis in axes])
     lhs, rhs = _padded_apart(lhs, extra[0]), _padded_apart(rhs, extra[1])
     result = _call(problem.with_geometry(even), lhs, rhs)
