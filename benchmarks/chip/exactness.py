@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -52,19 +51,16 @@ def _errors(name: str, case: Case) -> list[str]:
             return check(f"{name} by {forced or 'auto'}", jax.jit(run)(*arrays), expected, TOLERANCES[dtype])
 
     errors = []
-    with ThreadPoolExecutor() as pool:
-        for dtype in TOLERANCES:
-            first, *others = (random.standard_normal(shape) for shape in case.shapes)
-            if case.distinct:  # small integers are exact in bfloat16
-                first = first.reshape(*first.shape[:2], -1).argsort().reshape(first.shape)
-            arrays = [a.astype(jnp.dtype(dtype)) for a in (first + case.mean * (dtype == "float32"), *others)]
-            dy = random.standard_normal(jax.eval_shape(case.operator, *arrays).shape).astype(arrays[0].dtype)
-            expected = case.expected(*(a.astype(float) for a in (*arrays, dy)))
-            ran |= {method for row in ops.explain(run, dy, *arrays).rows for method in row.candidates}
-            errors.append(
-                [pool.submit(error, dtype, forced, [dy, *arrays], expected) for forced in [None, *ran]]
-            )
-    return [*(f"{max(each.result() for each in own):.0e}" for own in errors), ", ".join(sorted(ran))]
+    for dtype in TOLERANCES:
+        first, *others = (random.standard_normal(shape) for shape in case.shapes)
+        if case.distinct:  # small integers are exact in bfloat16
+            first = first.reshape(*first.shape[:2], -1).argsort().reshape(first.shape)
+        arrays = [a.astype(jnp.dtype(dtype)) for a in (first + case.mean * (dtype == "float32"), *others)]
+        dy = random.standard_normal(jax.eval_shape(case.operator, *arrays).shape).astype(arrays[0].dtype)
+        expected = case.expected(*(a.astype(float) for a in (*arrays, dy)))
+        ran |= {method for row in ops.explain(run, dy, *arrays).rows for method in row.candidates}
+        errors.append(max(error(dtype, forced, [dy, *arrays], expected) for forced in [None, *ran]))
+    return [*(f"{each:.0e}" for each in errors), ", ".join(sorted(ran))]
 
 
 def _options(
