@@ -32,11 +32,11 @@ def rows(small: bool) -> Iterator[tuple[str, Callable[[], list[str]]]]:
     first_of_each = {name.partition(",")[0]: name for name in reversed(cases)}.values()
     for name, case in cases.items():
         if not small or name in first_of_each:
-            yield name, functools.partial(_errors, name, case)
+            yield name, functools.partial(_errors, name, case, small)
 
 
-def _errors(name: str, case: Case) -> list[str]:
-    """The largest of every method that claims one of the case's problems."""
+def _errors(name: str, case: Case, small: bool) -> list[str]:
+    """The largest of every method that claims one of the case's problems, or if `small`, of the rules' own."""
     random, ran = np.random.default_rng(0), set()
 
     def run(dy: Any, *arrays: Any) -> Any:
@@ -58,8 +58,11 @@ def _errors(name: str, case: Case) -> list[str]:
         arrays = [a.astype(jnp.dtype(dtype)) for a in (first + case.mean * (dtype == "float32"), *others)]
         dy = random.standard_normal(jax.eval_shape(case.operator, *arrays).shape).astype(arrays[0].dtype)
         expected = case.expected(*(a.astype(float) for a in (*arrays, dy)))
-        ran |= {method for row in ops.explain(run, dy, *arrays).rows for method in row.candidates}
-        errors.append(max(error(dtype, forced, [dy, *arrays], expected) for forced in [None, *ran]))
+        for row in ops.explain(run, dy, *arrays).rows:
+            ran |= {row.method} if small else set(row.candidates)
+        errors.append(
+            max(error(dtype, forced, [dy, *arrays], expected) for forced in [None, *([] if small else ran)])
+        )
     return [*(f"{each:.0e}" for each in errors), ", ".join(sorted(ran))]
 
 
