@@ -36,7 +36,7 @@ def rows(small: bool) -> Iterator[tuple[str, Callable[[], list[str]]]]:
 
 
 def _errors(name: str, case: Case, small: bool) -> list[str]:
-    """The largest of every method that claims one of the case's problems, or if `small`, of the rules' own."""
+    """The largest of every method that claims a problem of the case, or if `small`, of the rules' own."""
     random, ran = np.random.default_rng(0), set()
 
     def run(dy: Any, *arrays: Any) -> Any:
