@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import reference
+from benchmarks.layers import with_gradients
 from drawn_layers import KINDS, Drawn, draw_layer
 from every_method import assert_within, cases_under, each_way, problems_of, whole_numbers
 from handgrad import ops
@@ -124,12 +125,9 @@ def test_the_gradients_of_a_drawn_layer(kind, number, rng):
     x, w = (rng.standard_normal(shape, np.float32) for shape in layer.shapes)
     y = reference.conv(x, w, **layer.options)
     dy = (y / y.std().clip(1) + 1 + rng.standard_normal(y.shape)).astype(np.float32)
-    expected = y, *reference.conv_grads(x, w, dy, **layer.options)
+    expected = *reference.conv_grads(x, w, dy, **layer.options), y
 
-    def run(x, w, dy):
-        y, pullback = jax.vjp(functools.partial(ops.conv, **layer.options), x, w)
-        return y, *pullback(dy)
-
+    run = with_gradients(functools.partial(ops.conv, **layer.options))
     for way, program in each_way(run, x, w, dy, by_platform=False, forcing=False):
         for found, wanted in zip(program(x, w, dy), expected):
             assert_within(found, wanted, 1e-4 * np.abs(wanted).max(), f"{layer}, {way}")

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import reference
-from benchmarks.layers import published_layers
+from benchmarks.layers import published_layers, with_gradients
 from every_method import assert_within, each_way, whole_numbers
 from handgrad import ops
 
@@ -44,13 +44,10 @@ def check(rng, x_shape, w_shape, options, platforms, transposed=False):
     y = reference.conv(x, w, **options)
     dy = np.sign(y) + whole_numbers(rng, y.shape)
     dx, dw = reference.conv_grads(x, w, dy, **options)
-    given, expected = ((dy, w, x), (dx, y, dw)) if transposed else ((x, w, dy), (y, dx, dw))
+    given, expected = ((dy, w, x), (y, dw, dx)) if transposed else ((x, w, dy), (dx, dw, y))
     operator = functools.partial(ops.conv_transpose, output_size=x_shape[2:]) if transposed else ops.conv
 
-    def run(x, w, dy):
-        y, pullback = jax.vjp(functools.partial(operator, **options), x, w)
-        return y, *pullback(dy)
-
+    run = with_gradients(functools.partial(operator, **options))
     arrays = [array.astype(np.float32) for array in given]
     for way, program in each_way(run, *arrays, by_platform=False, platforms=platforms, forcing=False):
         for found, wanted in zip(program(*arrays), expected):
@@ -94,15 +91,12 @@ def test_a_count_of_mapped_examples(mapped, rng):
     xs, dys = (whole_numbers(rng, (mapped, 1, channels, 6, 5)) for _ in range(2))
     ws = whole_numbers(rng, (mapped, channels, channels, 3, 3))
 
-    def run(x, w, dy):
-        y, pullback = jax.vjp(functools.partial(ops.conv, **options), x, w)
-        return y, *pullback(dy)
-
+    run = with_gradients(functools.partial(ops.conv, **options))
     for weights, axis in ((ws[0], None), (ws, 0)):
         arrays = [array.astype(np.float32) for array in (xs, weights, dys)]
         triples = zip(xs, itertools.repeat(weights) if axis is None else weights, dys)
         expected = [
-            (reference.conv(x, w, **options), *reference.conv_grads(x, w, dy, **options))
+            (*reference.conv_grads(x, w, dy, **options), reference.conv(x, w, **options))
             for x, w, dy in triples
         ]
         for found, wanted in zip(jax.jit(jax.vmap(run, (0, axis, 0)))(*arrays), zip(*expected)):
