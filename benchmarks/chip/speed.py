@@ -80,7 +80,7 @@ def networks(small: bool) -> Iterator[Row]:
 def _race_repeated(functions: dict[str, Any], arrays: list[Any], rivals: dict[str, Any]) -> dict[str, float]:
     programs = {name: Compiled(repeated(function, REPEATS), *arrays) for name, function in functions.items()}
     check(
-        "the results", *([np.ravel(a)[: 1 << 22] for a in program()] for program in programs.values()), 5e-2
+        "the results", *([np.ravel(a)[: 1 << 22] for a in program()] for program in programs.values()), 3e-2
     )
     return {name: ms / (REPEATS if name in programs else 1) for name, ms in race(programs | rivals).items()}
 
