@@ -19,13 +19,13 @@ F = torch.nn.functional
 def in_numpy(operator, map, layout, x, cuts=()):
     """What a method makes of the runs, on a channels-first array. It also checks their transposes."""
     for axis, recipe in enumerate(map.axes, 2):
-        matrix, transposed = dense(recipe.runs()), dense(recipe.runs().transposed())
+        matrix, transposed = dense(recipe.runs(np)), dense(recipe.readers(np))
         if operator is pool_api.largest:
             assert transposed.T[matrix > 0].all()
             x = np.where(matrix > 0, np.moveaxis(x, axis, -1)[..., None, :], -np.inf).max(-1)
         else:
             np.testing.assert_array_equal(transposed.T, matrix)
-            x = np.tensordot(x, matrix, (axis, 1)) / recipe.divisors()
+            x = np.tensordot(x, matrix, (axis, 1)) / recipe.divisors(np)
         x = np.moveaxis(x, -1, axis)
     return x
 
