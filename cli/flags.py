@@ -43,6 +43,12 @@ def number(kind: type, low: int, high: float = 2**31 - 1) -> Callable[[str], obj
     return parse
 
 
+def positive(text: str) -> float:
+    if not 0 < (value := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be finite and above 0, not {text}")
+    return value
+
+
 def path(text: str) -> Path:
     if re.match(r"[a-zA-Z][\w+.-]+://", text):
         raise argparse.ArgumentTypeError(f"{text} is a URL; give a local path, or mount it as one")

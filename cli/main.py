@@ -12,20 +12,21 @@ from ..models._extra import needs_train_extra
 from .apply import predict, sample
 from .errors import RunError
 from .memory import keep_memory
+from .output import flush_or_drop
 from .train import command as train
 
 __all__ = ["main"]
 
 # Each has a `SUMMARY`, `add_flags(parser)` and `run(flags, parser)`. Only `run` may import the extra.
 _COMMANDS = {"train": train, "predict": predict, "sample": sample}
-_INTERRUPTED = 130
+_INTERRUPTED, _READER_LEFT = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs `handgrad` with these arguments, and returns its exit status.
 
-    That is 0 for a finished run, 1 for a failed one and 130 for an interrupted one. Wrong flags and
-    `--help` raise `SystemExit`.
+    That is 0 for a finished run, 1 for a failed one, 130 for an interrupted one and 141 if the reader of its
+    results went away. Wrong flags and `--help` raise `SystemExit`.
 
     >>> main(["train", "resnet", "--data", "no/such/folder"])
     1
@@ -45,6 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("handgrad: interrupted", file=sys.stderr)
         status = _INTERRUPTED
+    except BrokenPipeError:
+        status = _READER_LEFT
     except (RunError, ModuleNotFoundError, OSError, MemoryError, jax.errors.JaxRuntimeError) as error:
         print(f"handgrad: error: {str(error) or 'out of memory'}", file=sys.stderr)
         status = 1
@@ -53,9 +56,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         traceback.print_exc()
         status = 1
+    flush_or_drop(sys.stdout)
+    flush_or_drop(sys.stderr)
     if jax.distributed.is_initialized():
         # A normal exit would wait at a barrier, while the other processes wait in a collective.
-        sys.stdout.flush()
-        sys.stderr.flush()
         os._exit(status)
     return status

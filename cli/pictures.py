@@ -6,11 +6,15 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from .palette import MASK_COLOURS
+
+_MOST_IN_LEGEND = 24
 
 
 def grid(images: np.ndarray, columns: int) -> bytes:
@@ -28,29 +32,39 @@ def grid(images: np.ndarray, columns: int) -> bytes:
     return buffer.getvalue()
 
 
-def segmentations(images: np.ndarray, truth: np.ndarray, predicted: np.ndarray) -> bytes:
+def segmentations(
+    images: np.ndarray, truth: np.ndarray, predicted: np.ndarray, classes: Sequence[str]
+) -> bytes:
     """Image, true mask and predicted mask, three such triples to a row. Volumes show their middle slice."""
     if images.ndim == 5:
         images, truth, predicted = (x[:, x.shape[1] // 2] for x in (images, truth, predicted))
-    tiles = np.stack([_rgb(images), MASK_COLOURS[truth], MASK_COLOURS[predicted]], axis=1) / 255
-    return grid(tiles.reshape(-1, *tiles.shape[2:]), 3 * min(len(images), 3))
+    tiles = np.stack([_rgb(images), MASK_COLOURS[truth], MASK_COLOURS[predicted]], axis=1)
+    shown = np.union1d(truth, predicted).tolist()
+    keys = [
+        Patch(facecolor=MASK_COLOURS[number] / 255, edgecolor="grey", label=[*classes, "ignored"][number])
+        for number in sorted(shown[:_MOST_IN_LEGEND], key=lambda number: number < 0)
+    ]
+    if len(shown) > len(keys):
+        keys.append(Patch(visible=False, label=f"and {len(shown) - len(keys)} more"))
+    columns = 3 * min(len(images), 3)
+    figure, places = _sheet(tiles.reshape(-1, *tiles.shape[2:]), columns, 0.06, keys)
+    for axes, title in zip(places[:columns], ("image", "truth", "prediction") * 3):
+        axes.set_title(title, size=9, pad=4)
+    return _png(figure)
 
 
 def predictions(images: np.ndarray, truth: Sequence[str], predicted: Sequence[str]) -> bytes:
-    """Each image under its predicted class; a mistake is red, with the true class in brackets."""
-    columns = min(len(images), 8)
-    rows = math.ceil(len(images) / columns)
-    figure = Figure((1.1 * columns, 1.4 * rows))
-    for number, (image, right, guess) in enumerate(zip(images, truth, predicted)):
-        row, column = divmod(number, columns)
-        axes = figure.add_axes(
-            ((column + 0.05) / columns, 1 - (row + 0.98) / rows, 0.9 / columns, 0.7 / rows)
-        )
-        axes.imshow(_rgb(image))
-        axes.set_axis_off()
-        title = guess[:16] if guess == right else f"{guess[:16]}\n({right[:14]})"
+    """Each image under its predicted class; a mistake has a red frame, and the true class too."""
+    mistakes = sum(right != guess for right, guess in zip(truth, predicted))
+    label = f"wrong: {mistakes} of {len(images)}"
+    key = Patch(facecolor="white", edgecolor="red", linewidth=2, label=label)
+    figure, places = _sheet(_rgb(images), min(len(images), 8), 0.4, [key])
+    for axes, right, guess in zip(places, truth, predicted):
+        title = guess[:16] if guess == right else f"{guess[:16]}\ntrue: {right[:12]}"
         title = title.encode(errors="replace").decode()  # a folder's name may be any bytes
-        axes.set_title(title, size=8, pad=3, color="black" if guess == right else "red", parse_math=False)
+        axes.set_title(title, size=8, pad=4, color="black" if guess == right else "red", parse_math=False)
+        if guess != right:
+            axes.spines[:].set(color="red", linewidth=3)
     return _png(figure)
 
 
@@ -70,6 +84,26 @@ def curves(records: Sequence[Mapping[str, float]], metric: str) -> bytes:
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.grid(alpha=0.3)
     return _png(figure)
+
+
+def _sheet(tiles: np.ndarray, columns: int, gap: float, keys: Sequence[Patch]) -> tuple[Figure, list[Axes]]:
+    """Tiles in rows that are `gap` inches apart, with room for titles above and a legend below."""
+    aspect = np.clip(tiles.shape[1] / tiles.shape[2], 0.25, 2)
+    key_columns, rows = min(len(keys), max(columns * 2 // 3, 1)), math.ceil(len(tiles) / columns)
+    above, below = max(gap, 0.3), 0.2 + 0.2 * math.ceil(len(keys) / key_columns)
+    width, height = 1.1 * columns + 0.1, above + rows * (aspect + gap) - gap + below
+    figure, places = Figure((width, height)), []
+    for number, tile in enumerate(tiles):
+        row, column = divmod(number, columns)
+        left, bottom = 0.1 + 1.1 * column, height - above - row * (aspect + gap) - aspect
+        axes = figure.add_axes(
+            (left / width, bottom / height, 1 / width, aspect / height), xticks=[], yticks=[]
+        )
+        axes.imshow(tile, interpolation="nearest")
+        axes.spines[:].set(color="grey", linewidth=0.5)
+        places.append(axes)
+    figure.legend(handles=keys, loc="lower center", ncols=key_columns, fontsize=8, frameon=False)
+    return figure, places
 
 
 def _rgb(image: np.ndarray) -> np.ndarray:

@@ -77,12 +77,10 @@ def open_stored(source: Source) -> Stored:
                 f"{source} takes {shape[-1]} channels, but its config has the mean {preprocessing.mean}"
             )
         preprocessing = dataclasses.replace(preprocessing, shape=shape)
-    if not preprocessing and "shape" in metadata:
+    if not preprocessing:
         try:
-            classes, preprocessing = (
-                json.loads(metadata.get("classes", "null")),
-                Preprocessing.from_metadata(metadata),
-            )
+            classes = json.loads(metadata["classes"]) if "classes" in metadata else classes
+            preprocessing = Preprocessing.from_metadata(metadata) if "shape" in metadata else None
         except ValueError as error:
             raise ValueError(f"{path} has metadata that is not JSON ({error})") from error
     return Stored(kind, params, state, classes, preprocessing, faults and f"{source} {faults}")
@@ -117,7 +115,11 @@ def _fetcher(source: Source) -> Callable[[str], Path | None]:
             return Path(huggingface_hub.hf_hub_download(source, name))
         except Exception as error:  # the hub client's errors share no base class
             is_offline = isinstance(error, errors.LocalEntryNotFoundError)
-            if isinstance(error, errors.EntryNotFoundError) and not is_offline:
+            # Offline, the cache answers with a mark, not a path, for a file that the hub once said it lacks.
+            is_absent = is_offline and not isinstance(
+                huggingface_hub.try_to_load_from_cache(source, name), str | None
+            )
+            if is_absent or (isinstance(error, errors.EntryNotFoundError) and not is_offline):
                 return None
             cause = f"the hub gave no {name} for it ({type(error).__name__})"
             raise OSError(f"{source} is not a file or folder, and {cause}; {_advice(source)}") from error

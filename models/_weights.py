@@ -1,5 +1,7 @@
 """Weights as safetensors files."""
 
+import hashlib
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +16,7 @@ from ._layers import Tensors, split_state
 
 FILE_NAME = "model.safetensors"
 FORMAT_VERSION = 1
+_CHECKSUM = "handgrad_sha256"
 
 
 def save_weights(
@@ -23,6 +26,8 @@ def save_weights(
     metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Writes any model's flat `params` and `state`, shapes and dtypes as they are, to one safetensors file.
+
+    Its metadata gains a checksum of all the rest, which loading checks.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -35,6 +40,7 @@ def save_weights(
 
     tensors = {name: np.asarray(x, order="C") for name, x in {**params, **state}.items()}
     header = {**(metadata or {}), "handgrad_format_version": str(FORMAT_VERSION)}
+    header[_CHECKSUM] = _checksum(tensors, header)
     write_atomically(Path(path), safetensors.numpy.save(tensors, header))
 
 
@@ -71,9 +77,22 @@ def read_weights(path: str | os.PathLike[str]) -> tuple[dict[str, np.ndarray], d
                 if (dtype := file.get_slice(name).get_dtype()).startswith(("F8", "F6_", "F4")):
                     cause = f"{name} is {dtype}, and floats of 8 bits (fp8) or fewer are not read"
                     raise ValueError(f"{path}: {cause}; use the model's 16-bit or 32-bit weights")
-            kept = (name for name in names if not name.endswith("num_batches_tracked"))
-            return {name: file.get_tensor(name) for name in kept}, metadata
+            tensors = {name: file.get_tensor(name) for name in names}
     except safetensors.SafetensorError as error:
         raise ValueError(
             f"{path} is not a whole safetensors file ({error}); pickles are never opened"
         ) from error
+    if _CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors, metadata):
+        advice = f"If you edited it on purpose, save it again without {_CHECKSUM} in its metadata"
+        raise ValueError(f"{path} is damaged: its contents do not match their checksum. {advice}")
+    return {name: x for name, x in tensors.items() if not name.endswith("num_batches_tracked")}, metadata
+
+
+def _checksum(tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> str:
+    """Of the contents, not of the file, so that another writer may lay them out in its own order."""
+    facts = {name: text for name, text in metadata.items() if name != _CHECKSUM}
+    layout = {name: [x.dtype.name, x.shape] for name, x in tensors.items()}
+    digest = hashlib.sha256(json.dumps([facts, layout], sort_keys=True).encode())
+    for _, x in sorted(tensors.items()):
+        digest.update((x if x.dtype.isnative else x.byteswap()).tobytes())
+    return digest.hexdigest()

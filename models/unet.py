@@ -68,7 +68,7 @@ def apply(
     layers = Layers(params, state, training, axis_name, mask)
     _, in_channels, *kernel_size = params["down.0.conv1.weight"].shape
     x = layers.input(x, *"DHW"[-len(kernel_size) :], in_channels)
-    depth = sum(name.endswith(".upsample.weight") for name in params)
+    depth = _depth(params)
 
     def block(name: str, x: Array) -> Array:
         for i in (1, 2):
@@ -85,3 +85,17 @@ def apply(
         x = layers.conv_transpose(f"up.{level}.upsample", x, stride=2, padding="same", output_size=size)
         x = block(f"up.{level}", jnp.concatenate([skip, x], axis=-1))
     return layers.conv("head", at_least_float32(x)), layers.state
+
+
+def _depth(params: Tensors) -> int:
+    return sum(name.endswith(".upsample.weight") for name in params)
+
+
+def _stride_and_reach(params: Tensors) -> tuple[int, int]:
+    """The coarsest level's cell, and how far into a window of whole cells the padding at its edge is felt.
+
+    Each level's two 3x3 layers add two of its cells, and pooling halves what came before, so the way down
+    reaches four cells at most. The way up adds two at each finer level.
+    """
+    stride = 2 ** _depth(params)
+    return stride, 4 * stride + 2 * (stride - 1)

@@ -1,13 +1,15 @@
-"""Decodes image files, whatever their mode, orientation and metadata."""
+"""Decodes image files: with Pillow, or with libvips where Pillow would lose depth or trips on metadata."""
 
 from __future__ import annotations
 
-import io
+import logging
+import math
 import os
-import struct
-import sys
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,108 +17,150 @@ if TYPE_CHECKING:
     from PIL.Image import Image
     from PIL.ImageFile import ImageFile
 
+Source: TypeAlias = "str | os.PathLike[str] | Image"
+
 MAX_PIXELS = 128_000_000
+MAX_VOXELS = 1_000_000_000
 SUFFIXES = tuple(f".{name}" for name in "bmp gif jfif jpeg jpg pbm pgm png ppm tif tiff webp".split())  # noqa: SIM905
 # For those suffixes only these decoders run, whatever the content claims: some others start programs.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-_ORIENTATION = 0x0112
+_VIPS_LOADERS = {b"\xff\xd8": "jpegload", b"\x89P": "pngload", b"II": "tiffload", b"MM": "tiffload"}
+_BITS, _PHOTOMETRIC, _DESCRIPTION, _ORIENTATION, _SAMPLE_FORMAT = 258, 262, 270, 274, 339  # TIFF's tags
 _TRANSPOSES = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # EXIF's orientation to Pillow's `Transpose`
-_OTHER_BYTE = {"RGB;16B": "RGB;16L", "RGB;16L": "RGB;16B"}
+_NO_VOLUME = "is one picture, but the model takes volumes: give a TIFF stack or an array"
 
 
 class Picture(NamedTuple):
-    """Decoded and upright."""
+    """A file's first frame, upright."""
 
-    image: Image
-    size: tuple[int, int]  # the height and width that the file declares
-    wide: np.ndarray | None  # the values, if they have more than 8 bits
+    pixels: Image | np.ndarray  # an array `(H, W, C)` if they are not bytes in one of Pillow's modes
+    size: tuple[int, ...]  # the height and width that the file declares, after a volume's depth
     is_lossy: bool = False
+    has_more_frames: bool = False
+    lost_its_palette: bool = False
+
+    @property
+    def values(self) -> np.ndarray:
+        """`(H, W, C)` as stored: grey or RGB, and then alpha if it has any."""
+        from PIL import Image
+
+        if isinstance(image := self.pixels, np.ndarray):
+            return image
+        mode = ("L" if Image.getmodebase(image.mode) == "L" else "RGB") + "A" * image.has_transparency_data
+        return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
 
 
-def open_picture(source: str | os.PathLike[str] | Image, least_side: int | None = None) -> Picture:
-    """A JPEG may be decoded at a fraction of its size, down to `least_side`. Damage is a `ValueError`."""
-    from PIL import Image, UnidentifiedImageError
+class RefusedError(ValueError):
+    """The file may be sound, but it is not read."""
 
-    if isinstance(source, Image.Image):
+
+def open_picture(source: Source, least_side: int | None = None, keep_edges: bool = False) -> Picture:
+    """A JPEG may be decoded at a fraction of its size, down to `least_side`. Damage is a `ValueError`.
+
+    `keep_edges` allows only a fraction that divides both sides, as another moves the far edges.
+    """
+    from PIL import Image
+
+    if isinstance(source, Image.Image) and not _is_unread(source):
         source.load()  # which turns a TIFF upright
         return _upright(source, source.size)
-    formats = FORMATS if Path(source).suffix.lower() in SUFFIXES else None
-    # Given a name, Pillow maps a raw TIFF into memory, and scrambles it if it is rotated.
-    with open(source, "rb") as file:
+    with _opened(source) as (file, formats):
         try:
-            try:
-                return _decode(file, formats, least_side)
-            except Exception:  # Pillow also fails on metadata that is damaged or oversized
-                file.seek(0)
-                content, exif = _without_metadata(file.read())
-                return _decode(io.BytesIO(content), formats, least_side, exif)
-        except UnidentifiedImageError as error:
-            raise ValueError(f"broken image: it is not a {', '.join(FORMATS)} file") from error
+            image = Image.open(file, formats=formats)
+            _require_size(image.height, image.width)
+            if needs_vips(image):
+                return _vips_picture(file, image)
+            size, has_more = image.size, has_more_frames(image)
+            if least_side:
+                most = math.gcd(*size, 8) if keep_edges else 8
+                image.draft(None, (max(least_side, size[0] // most), max(least_side, size[1] // most)))
+            image.load()
+            return _upright(image, size)._replace(has_more_frames=has_more)
+        except (RefusedError, Image.DecompressionBombError, MemoryError, ModuleNotFoundError):
+            raise
+        except Exception as error:  # of many kinds, and also for metadata that is damaged or oversized
+            return _vips_picture(file, None, error)
+
+
+def open_volume(source: Source) -> np.ndarray:
+    """The frames of a TIFF stack, as `(D, H, W, C)`."""
+    from PIL import Image, ImageSequence, UnidentifiedImageError
+
+    with _opened(source) as (file, formats):
+        try:
+            image = Image.open(file, formats=formats)
+        except UnidentifiedImageError:
+            return _vips_volume(file)
+        if image.format != "TIFF" or not has_more_frames(image):
+            raise RefusedError(_NO_VOLUME)
+        if len({(frame.size, frame.mode) for frame in ImageSequence.Iterator(image)}) > 1:
+            raise RefusedError("its frames differ in size or type, so they are no volume")
+        _require_size(getattr(image, "n_frames", 1), image.height, image.width)
+        if needs_vips(image):
+            return _vips_volume(file)
+        frames = np.stack([open_picture(frame.copy()).values for frame in ImageSequence.Iterator(image)])
+        image.seek(0)
+        # ImageJ gives each channel of each slice a frame of its own.
+        if found := re.match(r"(?s)ImageJ=.*\nchannels=(\d+)", str(image.getexif().get(_DESCRIPTION))):
+            return np.moveaxis(frames.reshape(-1, int(found[1]), *frames.shape[1:3]), 1, -1)
+        return frames
+
+
+def has_more_frames(image: Image) -> bool:
+    """A camera's JPEG may hold previews, which are no frames."""
+    return image.format != "MPO" and getattr(image, "is_animated", False)
+
+
+def needs_vips(image: ImageFile) -> bool:
+    """Whether Pillow would change the values of this file, which is not yet decoded."""
+    if image.format == "PNG":
+        return ";16" in str(image.tile[0].args) and image.mode.startswith("RGB")
+    tags = getattr(image, "tag_v2", {})
+    bits, is_unsigned = tags.get(_BITS, [8])[0], tags.get(_SAMPLE_FORMAT, [1])[0] == 1
+    if bits > 8 and tags.get(_PHOTOMETRIC) == 0:
+        if not is_unsigned:
+            raise RefusedError("zero is white in it, and its type has no black: save it with zero as black")
+        return True
+    return (bits, is_unsigned) in ((8, False), (32, True)) or (bits > 8 and image.mode.startswith("RGB"))
+
+
+def _is_unread(image: Image) -> bool:
+    has_a_file = getattr(image, "fp", None) or getattr(image, "filename", None)
+    return bool(getattr(image, "tile", None) and has_a_file and image.tell() == 0)
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[tuple[IO[bytes], tuple[str, ...] | None]]:
+    """The file, and the formats that it may have. What goes wrong inside becomes a `ValueError`."""
+    from PIL import Image
+
+    formats: tuple[str, ...] | None
+    if isinstance(source, Image.Image):
+        held, name, formats = (
+            getattr(source, "fp", None),
+            getattr(source, "filename", ""),
+            (source.format or "",),
+        )
+        if not (held or name):
+            raise ValueError(_NO_VOLUME)
+    else:
+        held, name, formats = None, source, FORMATS if Path(source).suffix.lower() in SUFFIXES else None
+    # Given a name, Pillow maps a raw TIFF into memory, and scrambles it if it is rotated.
+    with nullcontext(held) if held and not held.closed else open(name, "rb") as file:
+        try:
+            yield file, formats
+        except (RefusedError, MemoryError, ModuleNotFoundError):
+            raise
         except Image.DecompressionBombError as error:
             raise ValueError(f"declares too large a size, over {MAX_PIXELS:,} pixels ({error})") from error
         except Exception as error:  # decoders fail with errors of many kinds
             raise ValueError(f"broken image: {error}") from error
 
 
-def is_wide(image: ImageFile) -> bool:
-    """Whether a file that is not yet decoded has more than 8 bits to a value."""
-    return image.mode.startswith(("I", "F")) or _raw_mode(image) in _OTHER_BYTE
-
-
-def is_dark_drawing(image: Image) -> bool:
-    """Whether most of what stands on a transparent ground would vanish on a black one."""
-    if not image.has_transparency_data:
-        return False
-    pixels = np.asarray(image.convert("RGBA"))
-    alpha, is_dark = pixels[..., 3], pixels[..., :3].max(-1) < 48
-    return bool(alpha.min() < 128 and 2 * alpha[is_dark].sum() > alpha.sum())
-
-
-def flatten(image: Image, ground: str | None = None) -> Image:
-    """To 8-bit grey or RGB. Transparent parts become black, or white behind a dark drawing."""
-    from PIL import Image
-
-    mode = "L" if Image.getmodebase(image.mode) == "L" else "RGB"
-    if image.has_transparency_data:
-        ground = ground or ("white" if is_dark_drawing(image) else "black")
-        image = Image.alpha_composite(Image.new("RGBA", image.size, ground), image.convert("RGBA"))
-    return image.convert(mode)
-
-
-def _decode(
-    file: IO[bytes], formats: tuple[str, ...] | None, least_side: int | None, exif: bytes = b""
-) -> Picture:
-    from PIL import Image
-
-    image = Image.open(file, formats=formats)
-    if image.width * image.height > MAX_PIXELS:
-        raise Image.DecompressionBombError(f"{image.width} x {image.height} pixels")
-    if len(image.tile) > 1 and _raw_mode(image) == "R" and getattr(image, "tag_v2", {}).get(258, [8])[0] > 8:
-        raise ValueError("Pillow scrambles 16-bit colour in separate planes: save it interleaved")
-    size, low_bytes = image.size, _OTHER_BYTE.get(_raw_mode(image))
-    if exif:
-        image.info["exif"] = exif
-    if least_side:
-        image.draft(None, (least_side, least_side))
-    image.load()
-    picture = _upright(image, size)
-    if low_bytes:
-        # Of 16-bit colour, Pillow keeps the high bytes. Told the opposite byte order, it gives the low ones.
-        again = Image.open(file, formats=formats)
-        again.tile = [
-            tile._replace(args=low_bytes if isinstance(tile.args, str) else (low_bytes, *tile.args[1:]))  # type: ignore[index]
-            for tile in again.tile
-        ]
-        again.load()
-        high, low = np.asarray(picture.image, np.uint16), np.asarray(_upright(again, size).image)
-        return picture._replace(wide=high << 8 | low)
-    return picture
-
-
-def _raw_mode(image: ImageFile) -> str:
-    args = image.tile[0].args if image.tile else None
-    mode = args[0] if isinstance(args, tuple) and args else args
-    return str(mode).replace(";16N", ";16L" if sys.byteorder == "little" else ";16B")
+def _require_size(*size: int) -> None:
+    limit = MAX_PIXELS if len(size) == 2 else MAX_VOXELS
+    if math.prod(size) > limit:
+        raise RefusedError(f"declares too large a size, over {limit:,} pixels ({' x '.join(map(str, size))})")
 
 
 def _upright(image: Image, size: tuple[int, int]) -> Picture:
@@ -128,24 +172,55 @@ def _upright(image: Image, size: tuple[int, int]) -> Picture:
         image = image.transpose(Image.Transpose(_TRANSPOSES[orientation]))
     except Exception:  # no orientation, or none that can be read
         orientation = 1
-    wide = np.asarray(image) if image.mode.startswith(("I", "F")) else None
-    return Picture(image, size if orientation > 4 else size[::-1], wide, is_lossy)
+    pixels = np.atleast_3d(np.asarray(image)) if image.mode.startswith(("I", "F")) else image
+    return Picture(pixels, size if orientation > 4 else size[::-1], is_lossy)
 
 
-def _without_metadata(content: bytes) -> tuple[bytes, bytes]:
-    """A JPEG or PNG with only the parts that its pixels need, and its EXIF block."""
-    if content.startswith(b"\x89PNG"):
-        kept, exif, at = [content[:8]], b"", 8
-        while at + 8 <= len(content):
-            length, kind = struct.unpack_from(">I4s", content, at)
-            chunk, at = content[at : at + length + 12], at + length + 12
-            exif = chunk[8:-4] if kind == b"eXIf" else exif
-            kept += [chunk] * (kind in (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND"))
-        return b"".join(kept), exif
-    kept, exif, at = [content[:2]], b"", 2
-    while content.startswith(b"\xff\xd8") and at + 4 <= len(content) and content[at + 1] != 0xDA:
-        marker, length = struct.unpack_from(">HH", content, at)
-        segment, at = content[at : at + length + 2], at + length + 2
-        exif = exif or (segment[4:] if segment[4:8] == b"Exif" else b"")
-        kept += [segment] * (marker < 0xFFE0 or marker == 0xFFEE)  # Adobe's segment gives the colour space
-    return b"".join([*kept, content[at:]]), exif
+def _vips_picture(file: IO[bytes], header: Image | None, failure: Exception | None = None) -> Picture:
+    from PIL import Image
+
+    (values,), facts = _vips_frames(file, failure)
+    if header and header.format == "TIFF":
+        values = values[..., : len(header.getbands())]  # Pillow knows whether a fourth band is alpha
+    (height, width, bands), is_cmyk = values.shape, facts["interpretation"] == "cmyk"
+    pixels: Image.Image | np.ndarray = values
+    if values.dtype == np.uint8 and bands <= 4:
+        mode = "CMYK" if is_cmyk else ("L", "LA", "RGB", "RGBA")[bands - 1]
+        pixels = Image.frombytes(mode, (width, height), values.tobytes())
+    is_lossy = facts["vips-loader"].startswith("jpeg")
+    return Picture(pixels, (height, width), is_lossy, facts.get("n-pages", 1) > 1, "palette" in facts)
+
+
+def _vips_volume(file: IO[bytes]) -> np.ndarray:
+    if _vips_frames(file)[1].get("n-pages", 1) == 1:
+        raise RefusedError(_NO_VOLUME)
+    return _vips_frames(file, n=-1)[0]
+
+
+def _vips_frames(file: IO[bytes], failure: Exception | None = None, **pages: int) -> tuple[np.ndarray, dict]:
+    """`(frames, H, W, C)`, and what libvips says of them. `failure` is Pillow's, if it has tried."""
+    import pyvips
+    from PIL import UnidentifiedImageError
+
+    pyvips.cache_set_max(0)  # or it would hold on to the last hundred files
+    logging.getLogger("pyvips").setLevel(logging.ERROR)  # it warns of the metadata that it passes over
+    file.seek(0)
+    content = file.read()
+    is_unknown = failure is None or isinstance(failure, UnidentifiedImageError)
+    if not (loader := _VIPS_LOADERS.get(content[:2])):
+        raise ValueError(f"it is not a {', '.join(FORMATS)} file" if is_unknown else str(failure))
+    try:
+        image = getattr(pyvips.Image, f"{loader}_buffer")(content, fail_on="error", memory=True, **pages)
+        height = image.get_page_height()
+        _require_size(*[image.height // height] * bool(pages), height, image.width)
+        fields = {"interpretation", "vips-loader", "n-pages", "palette"}.intersection(image.get_fields())
+        facts = {name: image.get(name) for name in fields}
+        image, frames = image if pages else image.autorot(), image.height // height
+        return image.numpy().reshape(frames, -1, image.width, image.bands), facts
+    except pyvips.Error as error:
+        cause = error.detail.strip().partition("\n")[0].rpartition(": ")[2]
+        if cause == "samples out of range":
+            raise RefusedError("its values have 64 bits, and only up to 32 are read: save float32") from error
+        if cause.endswith("is not configured"):
+            raise RefusedError(f"{cause} for values of its type: save it with LZW or Deflate") from error
+        raise ValueError(cause if is_unknown else str(failure)) from error

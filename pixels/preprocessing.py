@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
+import numbers
 import os
+import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from .decoding import Picture, flatten, open_picture
+from . import colours, ranges
+from .decoding import Picture, Source, open_picture, open_volume
+from .ranges import BYTES, WORDS, Range
+from .resizing import Shape, resize_and_crop, resize_linearly, scaled
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
-Range = tuple[float, float]
-Shape = tuple[int, ...]
-
-BYTES: Range = (0.0, 255.0)
-UNIT: Range = (0.0, 1.0)
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-_STORED = ("shape", "mean", "std", "value_range", "range_is_given", "resizing")
+FIRST_FRAME_ONLY = "has several frames, and only the first is read"
+_STORED = ("shape", "mean", "std", "value_range", "range_is_given", "resizing", "source_size", "reads_alpha")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,111 +37,112 @@ class Preprocessing:
     resizing: Literal["crop", "stretch", "linear", "timm", "transformers"] = "crop"
     short_side: int = 0
     resample: int = 3  # Pillow's filter: bicubic
-    is_first_reading: bool = False  # of older weights: arrays are "linear", and transparency is always black
+    is_first_reading: bool = False  # of older weights, which do not say whether they saw files or arrays
+    source_size: Shape | None = None  # of the training images, before they were resized
+    reads_alpha: bool = True  # or else a second or fourth channel is left out, as it was in training
 
-    def __call__(self, images: Any) -> np.ndarray:
-        """`images` is a path, a Pillow image, an array of one example or of many, or a list of these."""
+    def __call__(self, images: Any, *, scale: float | None = None) -> np.ndarray:
+        """`images` is a path, a Pillow image, an array of one example or of many, or a list of these.
+
+        With `scale`, they come at that multiple of their own size, in place of the training size.
+        """
         from PIL import Image
 
+        if scale is not None and not (isinstance(scale, numbers.Real) and 0 < scale < math.inf):
+            raise ValueError(f"scale must be a finite number above 0, not {scale!r}")
         examples = []
         for item in images if isinstance(images, list | tuple) else [images]:
-            if isinstance(item, str | os.PathLike | Image.Image):
-                try:
-                    examples.append(self.from_picture(self.open(item)))
-                except ValueError as error:
-                    raise ValueError(f"{item}: {error}") from error
-            else:
-                batch = self.as_batch(np.asarray(item))
-                value_range = self.range_of(batch)
-                examples += [self.from_array(example, value_range) for example in batch]
-        return np.array([self.normalise(x) for x in examples], np.float32).reshape(-1, *self.shape)
+            if not isinstance(item, str | os.PathLike | Image.Image):
+                examples += [self.from_array(values, scale) for values in self.as_batch(np.asarray(item))]
+                continue
+            try:
+                picture = self.open(item, may_draft=scale is None)
+                examples.append(self.from_picture(picture, scale))
+            except ValueError as error:
+                raise ValueError(f"{item}: {error}") from error
+            if picture.has_more_frames:
+                warnings.warn(f"{item}: {FIRST_FRAME_ONLY}", stacklevel=2)
+        if len(sizes := {x.shape[:-1] for x in examples}) > 1:
+            raise ValueError(f"with scale, the images of a batch need one size, not {sorted(sizes)}")
+        return (
+            np.stack([self.normalise(x) for x in examples]) if examples else np.zeros((0, *self.shape), "f4")
+        )
 
     def normalise(self, pixels: np.ndarray) -> np.ndarray:
         """`pixels` are uint8, or floats in [0, 1]."""
         unit = pixels / np.float32(255) if pixels.dtype == np.uint8 else pixels
         return (unit - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
 
-    def open(self, source: str | os.PathLike[str] | Image) -> Picture:
+    def open(self, source: Source, may_draft: bool = True) -> Picture:
+        if len(self.shape) == 4:
+            volume = open_volume(source)
+            return Picture(volume, volume.shape[:-1])
         # A JPEG decodes much faster at a fraction of its size, which the hub's recipes do not allow for.
-        is_quick = self.resizing in ("crop", "stretch")
-        return open_picture(source, 2 * max(self.shape[:-1]) if is_quick else None)
+        is_quick = may_draft and self.resizing in ("crop", "stretch")
+        return open_picture(source, 2 * max(self.shape[:-1]) if is_quick else None, self.resizing != "crop")
 
-    def from_picture(self, picture: Picture) -> np.ndarray:
-        """One example of `shape`: uint8, or float32 in [0, 1]."""
-        if len(self.shape) != 3 or self.shape[-1] not in (1, 3):
-            raise ValueError(f"is a picture, but the model takes arrays of shape {self.shape}, as in an .npz")
-        if self.resizing != "linear":
-            return self._fit(self.visible(picture))
-        values = np.atleast_3d(np.asarray(flatten(picture.image)) if picture.wide is None else picture.wide)
-        return self.from_array(values, self.range_of(values))
+    def from_picture(self, picture: Picture, scale: float | None = None) -> np.ndarray:
+        values = picture.values
+        return self.from_array(values, scale, self.range_of(values, is_picture=True))
 
-    def visible(self, picture: Picture) -> Image:
-        """The picture in 8-bit grey or RGB, at its own size."""
-        values = picture.wide
-        if values is None:
-            flat = flatten(picture.image, "black" if self.is_first_reading else None)
-            if not self.range_is_given:
-                return flat
-            values = np.asarray(flat)
-        is_whole_range = self.value_range is None and values.dtype.kind != "f"
-        value_range = (0, 65535) if is_whole_range else self.range_of(values)
-        if value_range == (0, 65535) and values.ndim == 3:
-            return flatten(picture.image)  # the high bytes
-        return to_image(scale(values, value_range))
-
-    def from_array(self, values: np.ndarray, value_range: Range) -> np.ndarray:
-        """One example `(*size, C)` of any size to `shape`: uint8, or float32 in about [0, 1]."""
-        *size, channels = self.shape
+    def from_array(
+        self, values: np.ndarray, scale: float | None = None, value_range: Range | None = None
+    ) -> np.ndarray:
+        """One example `(*size, C)` as the model takes it: uint8, or float32 in about [0, 1]."""
+        channels = self.shape[-1]
+        if values.ndim != len(self.shape):
+            raise ValueError(f"is a picture, but the model takes arrays of shape {self.shape}")
         if values.shape[-1] != channels and (values.shape[-1] > 4 or channels not in (1, 3)):
             raise ValueError(f"has {values.shape[-1]} channels, which cannot be read as {channels}")
-        x = scale(values, value_range)
-        if self.resizing != "linear" and not self.is_first_reading:
-            return self._fit(flatten(to_image(x)))
-        if x.shape[-1] != channels:
-            x = x[..., :3] if x.shape[-1] >= 3 else np.repeat(x[..., :1], 3, axis=-1)
-            x = x if channels == 3 else x @ _LUMA[:, None]
-        if x.shape[:-1] != tuple(size):
-            x = np.stack([resize_linearly(plane, tuple(size)) for plane in np.moveaxis(x, -1, 0)], axis=-1)
+        value_range = value_range or self.range_of(values)
+        size = self.shape[:-1] if scale is None else scaled(values.shape[:-1], scale)
+        # What no ordinary file holds, older weights saw as an array.
+        is_ordinary = values.dtype == np.uint8 or value_range == WORDS
+        is_linear = self.resizing == "linear" or (self.is_first_reading and not is_ordinary)
+        if not is_linear and values.ndim == 3 and channels in (1, 3):
+            return self._fit(self.visible(values, value_range), size, is_whole=scale is not None)
+
+        if self._has_alpha(values) and colours.opacity(values, value_range) is not None:
+            values, value_range = self.visible(values, value_range), BYTES
+        elif self._has_alpha(values):
+            values = colours.without_alpha(values)
+        x = colours.with_channels(ranges.to_unit(values, value_range), channels)
+        if x.shape[:-1] != size:
+            x = np.stack([resize_linearly(plane, size) for plane in np.moveaxis(x, -1, 0)], axis=-1)
         return x
+
+    def visible(self, values: np.ndarray, value_range: Range) -> np.ndarray:
+        """uint8 grey or RGB, at its own size."""
+        if not self._has_alpha(values):
+            values = values[..., : 3 if values.shape[-1] >= 3 else 1]
+        return colours.flatten(values, value_range, is_on_black=self.is_first_reading)
+
+    def range_of(self, values: np.ndarray, is_picture: bool = False, refuses: bool = True) -> Range:
+        """Black and white for one example `(*size, C)`."""
+        if is_picture and self.value_range is None and values.dtype.kind in "ui":
+            # Older runs read files at their whole depth, but arrays by a range that they did not record.
+            return BYTES if values.dtype == np.uint8 else WORDS
+        values = values if values.shape[-1] == self.shape[-1] else colours.without_alpha(values)
+        return ranges.range_of(values, self.value_range, self.range_is_given, refuses)
 
     def as_batch(self, array: np.ndarray) -> np.ndarray:
         """`(N, *size, C)`, from an array that may lack either end or have its channels first."""
         rank, channels = len(self.shape) - 1, self.shape[-1]
+        axes = ", ".join("DHW"[-rank:])
         if array.dtype.kind not in "buif" or array.size == 0 or not rank <= array.ndim <= rank + 2:
-            expected = ", ".join("DHW"[-rank:])
-            raise ValueError(f"expected real numbers (N, {expected}, C), not {array.dtype} {array.shape}")
-        ends_in_channels = array.shape[-1] in (1, 2, 3, 4, channels) and array.shape[1:] != self.shape[:-1]
-        if array.ndim == rank + 2:
-            is_first = array.shape[1] in (1, 3, channels) and not ends_in_channels
-            return np.moveaxis(array, 1, -1) if is_first else array
+            raise ValueError(f"expected real numbers (N, {axes}, C), not {array.dtype} {array.shape}")
         if array.ndim == rank:
             return array[None, ..., None]
-        return array[None] if ends_in_channels else array[..., None]
-
-    def range_of(self, values: np.ndarray) -> Range:
-        """Black and white for these values: `value_range`, unless they are plainly on another scale."""
-        low, high = float(values.min()), float(values.max())
-        if not np.isfinite([low, high]).all():
-            raise ValueError("holds NaN or infinity (non-finite values)")
-        black, white = known = self.value_range or UNIT
-        if values.dtype == np.uint8:
-            return known if white <= 255 and (high <= 2 * white or self.range_is_given) else BYTES
-        if self.range_is_given:
-            return known
-        if values.dtype.kind in "bf" and 0 <= low < high <= 1 and white - black > 16:
-            return UNIT
-        if known == BYTES and low >= 0 and high > 511:
-            return usual_range(low, high)
-        if self.value_range is None:
-            fits, trained = low >= 0 and high <= 1, "the weights do not record their training range"
-        else:
-            fits = abs(values.mean(dtype=float) - (black + white) / 2) <= white - black
-            fits = fits and (known != BYTES or low >= -high / 4)
-            trained = f"the training images ran from {black:g} to {white:g}"
-        if not fits:
-            advice = "give black and white as --value-range LOW HIGH (value_range in Python)"
-            raise ValueError(f"its values run from {low:g} to {high:g}, and {trained}: {advice}")
-        return known
+        ends_in_channels = array.shape[-1] in (1, 2, 3, 4, channels) and array.shape[1:] != self.shape[:-1]
+        if array.ndim == rank + 2:
+            is_first = array.shape[1] in (1, 2, 3, 4, channels) and not ends_in_channels
+            return np.moveaxis(array, 1, -1) if is_first else array
+        if ends_in_channels:
+            return array[None]
+        if len(array) == channels == 3:
+            advice = f"give (1, 3, {axes}) or ({axes}, 3) for the one, or (3, {axes}, 1) for the three"
+            raise ValueError(f"the shape {array.shape} may be one colour image or three grey ones: {advice}")
+        return np.moveaxis(array, 0, -1)[None] if len(array) == channels else array[..., None]
 
     def metadata(self) -> dict[str, str]:
         return {name: json.dumps(getattr(self, name)) for name in _STORED}
@@ -160,49 +159,17 @@ class Preprocessing:
         }
         return Preprocessing(**defaults | facts)
 
-    def _fit(self, image: Image) -> np.ndarray:
+    def _has_alpha(self, values: np.ndarray) -> bool:
+        return self.reads_alpha and values.shape[-1] in (2, 4) and values.shape[-1] != self.shape[-1]
+
+    def _fit(self, pixels: np.ndarray, size: Shape, is_whole: bool) -> np.ndarray:
         from PIL import ImageOps
 
-        rows, columns, channels = self.shape
-        image = image.convert("L" if channels == 1 else "RGB")
-        if self.resizing == "crop":
-            image = ImageOps.fit(image, (columns, rows))
-        elif self.resizing == "stretch":
+        (rows, columns), image = size, colours.to_image(pixels).convert("L" if self.shape[-1] == 1 else "RGB")
+        if is_whole or self.resizing == "stretch":
             image = image.resize((columns, rows), self.resample)
+        elif self.resizing == "crop":
+            image = ImageOps.fit(image, (columns, rows))
         else:
-            width, height = (self.short_side * side // min(image.size) for side in image.size)
-            margins = ((width - columns) / 2, (height - rows) / 2)
-            left, top = (round(x) if self.resizing == "timm" else int(x) for x in margins)
-            image = image.resize((width, height), self.resample).crop((left, top, left + columns, top + rows))
-        return np.asarray(image).reshape(self.shape)
-
-
-def usual_range(low: float, high: float) -> Range:
-    """That of the bit depth which holds these values, or their own where they fill little of it."""
-    white = next((top for top in (1, 255, 1023, 4095, 16383, 65535) if high <= top), None)
-    if white is None or low < 0 or (white > 255 and 0 < high - low <= white / 16):
-        return low, high if high > low else low + 1
-    return 0.0, float(white)
-
-
-def scale(values: np.ndarray, value_range: Range) -> np.ndarray:
-    black, white = value_range
-    return (values.astype(np.float32) - black) / (white - black)
-
-
-def to_image(x: np.ndarray) -> Image:
-    """From floats in [0, 1], with up to four channels."""
-    from PIL import Image
-
-    pixels = np.rint(np.clip(x, 0, 1) * 255).astype(np.uint8)
-    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
-
-
-def resize_linearly(x: np.ndarray, size: Shape) -> np.ndarray:
-    """A float32 plane or volume."""
-    from PIL import Image
-
-    if x.ndim == 3:
-        slices = np.stack([resize_linearly(plane, size[1:]).ravel() for plane in x])
-        return resize_linearly(slices, (size[0], slices.shape[1])).reshape(size)
-    return np.asarray(Image.fromarray(x).resize((size[1], size[0]), Image.Resampling.BILINEAR))
+            image = resize_and_crop(image, size, self.short_side, self.resample, self.resizing == "timm")
+        return np.atleast_3d(np.asarray(image))

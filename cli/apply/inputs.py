@@ -1,5 +1,6 @@
 """Finds what `handgrad predict` was given, and reads it a little at a time."""
 
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,7 @@ import numpy as np
 
 from ...models._layers import Shape
 from ...pixels.decoding import SUFFIXES
-from ...pixels.preprocessing import Preprocessing, Range
+from ...pixels.preprocessing import Preprocessing
 from ..data import npz
 from ..data.dataset import Notes
 from ..data.folders import in_threads
@@ -20,51 +21,55 @@ from ..errors import DataError
 
 Report = Callable[[DataError], None]
 
+_ARRAYS = (".npy", ".npz")
+
 
 class Source(NamedTuple):
     path: Path
     name: str  # of its results under --out, which no other source has
 
     @property
-    def is_npz(self) -> bool:
-        return self.path.suffix.lower() == ".npz"
-
-
-class Row(NamedTuple):
-    array: str
-    number: int
-    values: np.ndarray
-    value_range: Range
+    def is_array(self) -> bool:
+        return self.path.suffix.lower() in _ARRAYS
 
 
 class Input(NamedTuple):
     source: Source
     size: Shape  # its own
-    pixels: np.ndarray  # as the model takes them
-    row: Row | None = None  # of an .npz
+    pixels: np.ndarray  # as the model takes them, but for the mean and the deviation
+    drawing: Callable[[], np.ndarray]  # gives the image, or a volume's middle slice, in uint8
+    place: dict[str, Any]  # its "array" and "row", in a file that may hold several
+    has_more_frames: bool = False
+
+    @property
+    def name(self) -> str:
+        """Of its results under --out."""
+        if "row" not in self.place:
+            return self.source.name
+        return f"{self.source.name}/{self.place.get('array', 'row')}_{self.place['row']:05}"
 
     def fields(self) -> dict[str, Any]:
-        where = {"array": self.row.array, "row": self.row.number} if self.row else {}
-        return {"file": str(self.source.path), **where}
+        return {"file": str(self.source.path), **self.place}
 
 
-def find(paths: Sequence[Path], out: Path | None, report: Report) -> list[Source]:
+def find(paths: Sequence[Path], out: Path | None, takes_volumes: bool, report: Report) -> list[Source]:
     """Results of an earlier job, in an `out` that lies inside a folder, are not inputs."""
     found, notes, real_out = [], Notes(), out and out.resolve()
+    suffixes = (".npy", ".tif", ".tiff") if takes_volumes else SUFFIXES
     for path in paths:
         try:
             if path.is_dir():
                 with naming(path):
-                    files = list(walk(path, notes.skipped))
+                    files = list(walk(path, notes.skipped, suffixes))
                 if real_out and not path.resolve().is_relative_to(real_out):
                     files = [file for file in files if not file.real_folder.is_relative_to(real_out)]
                 if not files:
-                    raise DataError(path, f"holds no images ({' '.join(SUFFIXES)})")
+                    raise DataError(path, f"holds no images ({' '.join(suffixes)})")
                 found += [(file.path, "/".join((*file.folders, file.stem))) for file in files]
             elif not path.exists():
                 raise DataError(path, "no such file or folder")
-            elif path.suffix.lower() not in (*SUFFIXES, ".npz"):
-                raise DataError(path, f"is not an .npz or an image that is read ({' '.join(SUFFIXES)})")
+            elif path.suffix.lower() not in SUFFIXES + _ARRAYS:
+                raise DataError(path, f"is not of a type that is read ({' '.join(SUFFIXES + _ARRAYS)})")
             else:
                 found.append((path, composed(path.stem)))
         except DataError as error:
@@ -83,21 +88,30 @@ def find(paths: Sequence[Path], out: Path | None, report: Report) -> list[Source
     return sources
 
 
-def read(sources: Sequence[Source], preprocess: Preprocessing, report: Report) -> Iterator[Input]:
-    def read_image(source: Source) -> Input | DataError:
+def read(
+    sources: Sequence[Source], preprocess: Preprocessing, scale: float | None, report: Report
+) -> Iterator[Input]:
+    def read_file(source: Source) -> Input | DataError:
+        def drawing() -> np.ndarray:  # decoded anew, so that a batch does not hold whole photos
+            values = preprocess.open(source.path, may_draft=False).values
+            return _drawing(values, preprocess, is_picture=True)
+
         try:
             with naming(source.path):
-                picture = preprocess.open(source.path)
-                return Input(source, picture.size, preprocess.normalise(preprocess.from_picture(picture)))
+                picture = preprocess.open(source.path, may_draft=scale is None)
+                pixels = preprocess.from_picture(picture, scale)
+            return Input(source, picture.size, pixels, drawing, {}, picture.has_more_frames)
         except DataError as error:
             return error.with_traceback(None)
 
-    for is_npz, group in itertools.groupby(sources, lambda source: source.is_npz):
+    reads_ahead = scale is None and len(preprocess.shape) == 3  # or else one input may fill the memory
+    for is_array, group in itertools.groupby(sources, lambda source: source.is_array):
         results: Iterator[Input | DataError]
-        if is_npz:
-            results = itertools.chain.from_iterable(_read_npz(source, preprocess) for source in group)
+        alike = list(group)
+        if is_array:
+            results = (result for source in alike for result in _read_arrays(source, preprocess, scale))
         else:
-            results = in_threads(read_image, list(group))
+            results = in_threads(read_file, alike) if reads_ahead else map(read_file, alike)
         for result in results:
             if isinstance(result, DataError):
                 report(result)
@@ -105,19 +119,30 @@ def read(sources: Sequence[Source], preprocess: Preprocessing, report: Report) -
                 yield result
 
 
-def _read_npz(source: Source, preprocess: Preprocessing) -> Iterator[Input | DataError]:
+def _read_arrays(
+    source: Source, preprocess: Preprocessing, scale: float | None
+) -> Iterator[Input | DataError]:
+    path = source.path
     try:
-        with naming(source.path):
-            for name, array in npz.read_images(source.path):
+        with naming(path):
+            is_npy = path.suffix.lower() == ".npy"
+            for name, array in [("", npz.read_npy(path))] if is_npy else npz.read_images(path):
                 batch = preprocess.as_batch(array)
-                is_finite = np.array([np.isfinite(values).all() for values in batch])
-                if is_finite.any():
-                    value_range = preprocess.range_of(batch if is_finite.all() else batch[is_finite])
-                for number, values in enumerate(batch):
-                    if is_finite[number]:
-                        pixels = preprocess.normalise(preprocess.from_array(values, value_range))
-                        yield Input(source, values.shape[:-1], pixels, Row(name, number, values, value_range))
+                for row, values in enumerate(batch):
+                    place = {"array": name, "row": row} if name else {"row": row} if len(batch) > 1 else {}
+                    try:
+                        pixels = preprocess.from_array(values, scale)
+                    except ValueError as error:
+                        yield DataError(
+                            path, f"row {row} of {name or 'its array'}: " * bool(place) + str(error)
+                        )
                     else:
-                        yield DataError(source.path, f"row {number} of {name} holds NaN or infinity")
+                        drawing = functools.partial(_drawing, values, preprocess)
+                        yield Input(source, values.shape[:-1], pixels, drawing, place)
     except DataError as error:
         yield error
+
+
+def _drawing(values: np.ndarray, preprocess: Preprocessing, is_picture: bool = False) -> np.ndarray:
+    value_range = preprocess.range_of(values, is_picture, refuses=False)
+    return preprocess.visible(values[len(values) // 2] if values.ndim == 4 else values, value_range)

@@ -10,8 +10,8 @@ from PIL import Image
 
 from ...models._files import write_atomically
 from ...models._layers import Shape
-from ...pixels.decoding import open_picture
-from ...pixels.preprocessing import Preprocessing, resize_linearly, scale, to_image
+from ...pixels.colours import to_image
+from ...pixels.resizing import Span, resize_linearly
 from ..errors import RunError
 from ..palette import MASK_COLOURS
 from .inputs import Input, Source
@@ -27,36 +27,25 @@ def classes(logits: np.ndarray, names: Sequence[str], top: int | None) -> dict[s
     return ranked[0] | ({"top": ranked} if top else {})
 
 
-def require_room(sources: Sequence[Source], out: Path, overwrite: bool) -> None:
-    """Refuses before any work. The results of an .npz have a folder to themselves."""
-    targets = []
+def require_room(sources: Sequence[Source], out: Path, takes_volumes: bool, overwrite: bool) -> None:
+    """Refuses before any work. The rows of an array have a folder to themselves."""
+    targets: list[Path] = []
     for source in sources:
-        if source.is_npz:
-            targets += [
-                path for kind in ("mask", "overlay") for path in (out / source.name).glob(f"*_{kind}.*")
-            ]
-        else:
-            targets += [out / f"{source.name}_{kind}.png" for kind in ("mask", "overlay")]
+        for kind in ("mask", "overlay"):
+            if source.is_array:
+                targets += (out / source.name).glob(f"*_{kind}.*")
+            if source.path.suffix.lower() != ".npz":
+                targets.append(_file(out, source.name, kind, takes_volumes))
     given = {source.path.resolve() for source in sources}
     if clash := next((target for target in targets if target.resolve() in given), None):
         raise RunError(f"{clash} is one of the inputs, and a result would replace it: choose another --out")
     require_free(out, targets, overwrite)
 
 
-def write_mask(item: Input, logits: np.ndarray, preprocess: Preprocessing, out: Path) -> dict[str, str]:
+def write_mask(item: Input, mask: np.ndarray, out: Path) -> dict[str, str]:
     """Writes the mask, and the mask drawn over its image. A volume's is an array, drawn mid-depth."""
-    mask, row = _best_classes(logits, item.size), item.row
-    name = item.source.name + (f"/{row.array}_{row.number:05}" if row else "")
-    mask_file, overlay_file = (
-        out / f"{name}_mask.{'png' if mask.ndim == 2 else 'npy'}",
-        out / f"{name}_overlay.png",
-    )
-    if row:
-        middle = len(mask) // 2 if mask.ndim == 3 else ...
-        values, plane = row.values[middle], mask[middle]
-        image = to_image(scale(values[..., : 3 if values.shape[-1] >= 3 else 1], row.value_range))
-    else:
-        image, plane = preprocess.visible(open_picture(item.source.path)), mask
+    mask_file, overlay_file = (_file(out, item.name, kind, mask.ndim == 3) for kind in ("mask", "overlay"))
+    image, plane = to_image(item.drawing()), mask[len(mask) // 2] if mask.ndim == 3 else mask
     drawn = Image.fromarray(plane)
     drawn.putpalette(MASK_COLOURS[:256].tobytes())
     opacity = Image.fromarray((plane > 0) * np.uint8(128))
@@ -75,14 +64,20 @@ def write_png(path: Path, image: Image.Image) -> None:
     write_atomically(path, buffer.getvalue())
 
 
-def _best_classes(logits: np.ndarray, size: Shape) -> np.ndarray:
-    """The logits are resized, so that edges stay smooth; one at a time, so that a large photo fits."""
-    mask = logits.argmax(-1).astype(np.uint8)
-    if mask.shape == size:
-        return mask
-    present, mask, best = np.unique(mask), np.zeros(size, np.uint8), np.full(size, -np.inf, np.float32)
-    for number in present:
-        resized = resize_linearly(logits[..., number], size)
+def best_classes(logits: np.ndarray, size: Shape, box: Sequence[Span] | None = None) -> np.ndarray:
+    """The logits are resized, so that edges stay smooth; one at a time, so that a large photo fits.
+
+    With a `box`, that part of them is. Without one, a class that wins nowhere is spared the resizing.
+    """
+    if box is None and logits.shape[:-1] == size:
+        return logits.argmax(-1).astype(np.uint8)
+    mask, best = np.zeros(size, np.uint8), np.full(size, -np.inf, np.float32)
+    for number in range(logits.shape[-1]) if box else np.unique(logits.argmax(-1)):
+        resized = resize_linearly(logits[..., number], size, box)
         mask[resized > best] = number
         np.maximum(best, resized, out=best)
     return mask
+
+
+def _file(out: Path, name: str, kind: str, is_volume: bool) -> Path:
+    return out / f"{name}_{kind}.{'npy' if is_volume and kind == 'mask' else 'png'}"

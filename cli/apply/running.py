@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from ...models._layers import Shape
 from ...models._model import Model, load_model
-from ...pixels.preprocessing import Range
+from ...pixels.ranges import Range
 from ..errors import RunError
 from ..methods import check_methods
 
@@ -31,28 +32,38 @@ def open_model(source: str, value_range: Range | None = None) -> Model:
         raise RunError(" ".join(line.strip() for line in str(error).splitlines()[:2])) from error
 
 
-def in_batches(
-    model: Model, items: Iterable[Item], input_of: Callable[[Item], np.ndarray], expected: int | None
-) -> Iterator[list[tuple[Item, np.ndarray]]]:
-    """Each item with the model's output. All batches are padded to one size, so it compiles once."""
-    devices = jax.local_devices()
-    per_device = min(max(_PIXELS_PER_DEVICE // math.prod(model.preprocess.shape[:-1]), 1), _MOST_PER_DEVICE)
-    size = len(devices) * min(per_device, math.ceil((expected or sys.maxsize) / len(devices)))
-    mesh, shared = jax.sharding.Mesh(np.array(devices), ("devices",)), jax.P("devices")
-    run = jax.jit(jax.shard_map(_call, mesh=mesh, in_specs=(jax.P(), shared), out_specs=shared))
-    apply = jax.device_put(model.apply, jax.NamedSharding(mesh, jax.P()))
+class Runner:
+    """Runs a model on every device. It compiles once for each shape of a batch."""
 
-    items, running = iter(items), []
-    while True:
-        if batch := list(itertools.islice(items, size)):
-            inputs = np.zeros((size, *model.input_shape), np.float32)
-            inputs[: len(batch)] = [input_of(item) for item in batch]
-            running.append((batch, run(apply, inputs)))
-        if not running:
-            return
-        if len(running) > 1 or not batch:  # the devices stay one batch ahead of the host
-            done, outputs = running.pop(0)
-            yield list(zip(done, np.asarray(outputs)))
+    def __init__(self, model: Model) -> None:
+        self.model, self._devices = model, jax.local_devices()
+        mesh, shared = jax.sharding.Mesh(np.array(self._devices), ("devices",)), jax.P("devices")
+        self._run = jax.jit(jax.shard_map(_call, mesh=mesh, in_specs=(jax.P(), shared), out_specs=shared))
+        self._apply = jax.device_put(model.apply, jax.NamedSharding(mesh, jax.P()))
+
+    def in_batches(
+        self,
+        items: Iterable[Item],
+        input_of: Callable[[Item], np.ndarray],
+        expected: int | None,
+        shape: Shape | None = None,
+    ) -> Iterator[list[tuple[Item, np.ndarray]]]:
+        """Each item with the model's output. All batches are padded to one size."""
+        pixels, devices = math.prod((shape or self.model.preprocess.shape)[:-1]), len(self._devices)
+        per_device = min(max(_PIXELS_PER_DEVICE // pixels, 1), _MOST_PER_DEVICE)
+        size = devices * min(per_device, math.ceil((expected or sys.maxsize) / devices))
+
+        items, running = iter(items), []
+        while True:
+            if batch := list(itertools.islice(items, size)):
+                inputs = np.zeros((size, *(shape or self.model.input_shape)), np.float32)
+                inputs[: len(batch)] = [input_of(item) for item in batch]
+                running.append((batch, self._run(self._apply, inputs)))
+            if not running:
+                return
+            if len(running) > 1 or not batch:  # the devices stay one batch ahead of the host
+                done, outputs = running.pop(0)
+                yield list(zip(done, np.asarray(outputs)))
 
 
 def require_free(out: Path, targets: Sequence[Path], overwrite: bool) -> None:
@@ -63,11 +74,11 @@ def require_free(out: Path, targets: Sequence[Path], overwrite: bool) -> None:
         raise RunError(f"{taken[0]}{others} already there: choose another --out, or add --overwrite")
 
 
-def progress_bar(total: int | None) -> Any:
+def progress_bar(total: int | None, unit: str = "image", **more: Any) -> Any:
     """On standard error, once the job has taken a while."""
     from tqdm import tqdm
 
-    return tqdm(total=total, unit="image", delay=2, mininterval=0.1 if sys.stderr.isatty() else 5)
+    return tqdm(total=total, unit=unit, delay=2, mininterval=0.1 if sys.stderr.isatty() else 5, **more)
 
 
 def _call(apply: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ...pixels.preprocessing import to_image
+from ...pixels.colours import to_image
 from ..errors import RunError
 from ..flags import group, number, path
-from .running import MODEL_HELP, in_batches, open_model, progress_bar, require_free
+from .running import MODEL_HELP, Runner, open_model, progress_bar, require_free
 
 SUMMARY = "Draw images from a trained GAN, one PNG file each."
 
@@ -40,7 +40,7 @@ def run(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
         return np.random.default_rng([flags.seed, index]).standard_normal(model.input_shape)
 
     with progress_bar(flags.count) as bar:
-        for batch in in_batches(model, range(flags.count), noise, flags.count):
+        for batch in Runner(model).in_batches(range(flags.count), noise, flags.count):
             for index, image in batch:
                 write_png(files[index], to_image(image))
             bar.update(len(batch))

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from ...pixels.preprocessing import BYTES, UNIT, Preprocessing, Range
+from ...pixels.preprocessing import Preprocessing
+from ...pixels.ranges import BYTES, UNIT, Range
 from ..errors import DataError
 from .array_axes import tidy
 from .dataset import Dataset, Example, Notes, Request, Split, hold_out
@@ -34,9 +35,20 @@ def from_arrays(name: str, splits: Sequence[Sequence[np.ndarray]], request: Requ
         value_range=request.value_range or own_range,
         range_is_given=bool(request.value_range),
         resizing="linear",
+        source_size=tuple(native),
+        reads_alpha=stored_channels in (1, 3),  # an array's fourth channel may as well be infrared
     )
     with naming(f"{name} (held-out images)"):
-        ranges = [preprocessing.range_of(part) for part in images]
+        ranges = [preprocessing.range_of(part, refuses=part is not images[0]) for part in images]
+        # Each row by itself, as prediction reads it. A split on the recorded scale may have any dark row.
+        row_ranges = [
+            [preprocessing.range_of(row, refuses=whole != preprocessing.value_range) for row in part]
+            for part, whole in zip(images, ranges)
+        ]
+    if any(set(rows) != {whole} for rows, whole in zip(row_ranges, ranges)):
+        notes.rereadings.append("an image's range no longer depends on the other images")
+    if request.value_range and request.value_range[1] > 255 and any(x.dtype == np.uint8 for x in images):
+        notes.rereadings.append("8-bit arrays run from {:g} to {:g}, too".format(*request.value_range))
     for split, (black, white) in zip(("training", "held-out"), ranges):
         if (black, white) != own_range:
             notes.corrections.append(f"{split} values run from {black:g} to {white:g}")
@@ -64,7 +76,7 @@ def from_arrays(name: str, splits: Sequence[Sequence[np.ndarray]], request: Requ
         part, row = (0, number) if number < len(images[0]) else (1, number - len(images[0]))
         image, target = images[part][row], targets[part][row]
         if not stays_8_bit:
-            image = preprocessing.from_array(image, ranges[part])
+            image = preprocessing.from_array(image, value_range=row_ranges[part][row])
         elif channels != stored_channels:
             image = image[..., :3] if stored_channels > 3 else np.repeat(image[..., :1], 3, axis=-1)
         if code is None:

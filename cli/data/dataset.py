@@ -10,7 +10,8 @@ from typing import Any, Literal
 import numpy as np
 
 from ...models._layers import Shape
-from ...pixels.preprocessing import Preprocessing, Range
+from ...pixels.preprocessing import Preprocessing
+from ...pixels.ranges import Range
 from ..errors import DataError
 
 MAX_ARRAY_BYTES = 8 << 30
@@ -64,10 +65,13 @@ class Notes:
     threshold: float | None = None  # of two-class masks
     ignored: str | None = None
     merged: int = 0  # images that have several masks
+    first_frames: int = 0  # files whose other frames are not read
     skipped: Counter[str] = field(default_factory=Counter)
     # Where this departs from the first reading, that of runs whose run.json has no "value_range".
     # Any such change of the examples keeps those runs from resuming.
     corrections: list[str] = field(default_factory=list)
+    # The same for the second reading, that of runs whose run.json has no "reading". They resume, and say so.
+    rereadings: list[str] = field(default_factory=list)
 
     def list_skipped(self) -> str:
         listed = [

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,8 +13,10 @@ from typing import TypeVar
 import numpy as np
 
 from ...models._layers import Shape
-from ...pixels.decoding import is_dark_drawing, open_picture
-from ...pixels.preprocessing import BYTES, UNIT, Preprocessing, Range, usual_range
+from ...pixels import colours
+from ...pixels.decoding import open_picture
+from ...pixels.preprocessing import Preprocessing
+from ...pixels.ranges import BYTES, UNIT, WORDS, Range
 from ..errors import DataError
 from . import image_files
 from .dataset import Dataset, Example, IgnoreLabel, Notes, Request, Split, hold_out
@@ -48,6 +51,7 @@ def from_folder(root: Path, request: Request, share: slice) -> Dataset:
         value_range=_survey_values([entry.image for entry in wider_survey], request.value_range, notes),
         range_is_given=bool(request.value_range),
         resizing="stretch" if request.targets == "masks" else "crop",
+        source_size=max(sizes, key=math.prod),
     )
     masks = _Masks(root, wider_survey, request.ignore_label, notes) if request.targets == "masks" else None
     labels = {name: number for number, name in enumerate(sorted({entry.label for entry in splits[0]}))}
@@ -69,7 +73,9 @@ def from_folder(root: Path, request: Request, share: slice) -> Dataset:
         )
 
     mine = range(len(entries))[share]
-    pixels = sum(image_files.check(path).pixels for number in mine for path in _files(entries[number]))
+    headers = Counter(image_files.check(path) for number in mine for path in _files(entries[number]))
+    _note_headers(headers, preprocessing, notes)
+    pixels = sum(math.prod(header.size) * count for header, count in headers.items())
     checked = mine if pixels <= QUICK_PIXELS else _spread(range(len(entries)), _SURVEYED_IMAGES)
     for _ in in_threads(read, checked):
         pass
@@ -137,22 +143,49 @@ def _survey_values(paths: Sequence[Path], given: Range | None, notes: Notes) -> 
         if image_files.check(path).is_plain:
             return None, False
         with image_files.naming(path):
-            image, _, wide, _ = open_picture(path)
-            if wide is None:
-                return None, is_dark_drawing(image)
-            if not np.isfinite(wide).all():
+            values = open_picture(path).values
+            plain = colours.without_alpha(values)
+            if values.dtype == np.uint8:
+                alpha = colours.opacity(values, BYTES)
+                return None, alpha is not None and colours.is_dark_drawing(plain, alpha)
+            if not np.isfinite(values).all():
                 raise ValueError("holds NaN or infinity (non-finite values)")
-        return np.array([wide.min(), wide.max()]), False
+        return np.array([plain.min(), plain.max()]), False
 
     extremes, are_drawings = zip(*in_threads(look, paths))
     if any(are_drawings):
         notes.corrections.append("dark drawings on a transparent ground stand on white")
     wide = [pair for pair in extremes if pair is not None]
-    value_range = given or (usual_range(float(np.min(wide)), float(np.max(wide))) if wide else BYTES)
-    whole_range = BYTES if not wide else UNIT if all(pair.dtype.kind == "f" for pair in wide) else (0, 65535)
+    value_range = given or (_usual_range(float(np.min(wide)), float(np.max(wide))) if wide else BYTES)
+    whole_range = BYTES if not wide else UNIT if all(pair.dtype.kind == "f" for pair in wide) else WORDS
     if value_range != whole_range:
         notes.corrections.append("values run from {:g} to {:g}".format(*value_range))
+    # Bytes ignored a given white above 255, and any range that was not given.
+    was_ignored = value_range[1] > 255 if given else 1 < value_range[1] <= 255 and value_range != BYTES
+    if was_ignored and len(wide) < len(paths):
+        notes.rereadings.append("8-bit files run from {:g} to {:g}, too".format(*value_range))
     return value_range
+
+
+def _usual_range(low: float, high: float) -> Range:
+    """That of the bit depth which holds these values, or their own where they fill little of it."""
+    white = next((top for top in (1, 255, 1023, 4095, 16383, 65535) if high <= top), None)
+    if white is None or low < 0 or (white > 255 and 0 < high - low <= white / 16):
+        return low, high if high > low else low + 1
+    return 0.0, float(white)
+
+
+def _note_headers(headers: Counter[image_files.Header], preprocessing: Preprocessing, notes: Notes) -> None:
+    def was_shifted(header: image_files.Header) -> bool:
+        """Whether a JPEG was drafted at a fraction that does not divide its sides."""
+        most = min(header.size) // (2 * max(preprocessing.shape[:-1]))
+        return header.is_lossy and any(k <= most and math.gcd(*header.size) % k for k in (2, 4, 8))
+
+    notes.first_frames = sum(count for header, count in headers.items() if header.has_more_frames)
+    if any(header.was_misread for header in headers):
+        notes.rereadings.append("deep files with alpha, a sign or zero as white give their true values")
+    if preprocessing.resizing == "stretch" and any(map(was_shifted, headers)):
+        notes.rereadings.append("large JPEGs are no longer shifted against their masks")
 
 
 def _fingerprint(root: Path, entries: Sequence[Entry], surveyed: Sequence[Entry]) -> str:

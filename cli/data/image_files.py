@@ -1,6 +1,5 @@
 """Checks one image or mask file, reads a mask's values, and names a file that is bad."""
 
-import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,10 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFile, TiffImagePlugin
+from PIL import Image, ImageFile, PngImagePlugin, TiffImagePlugin
 
 from ...models._layers import Shape
-from ...pixels import decoding
+from ...pixels import colours, decoding
+from ...pixels.ranges import BYTES, UNIT, WORDS
 from ..errors import DataError
 from .masks import from_colours
 
@@ -19,11 +19,16 @@ _ENDINGS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82", "
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS takes its place
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg)ImagePlugin")  # of metadata
+# Editors add megabytes of text to a PNG, and only Pillow gives a mask's palette indices.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 
 class Header(NamedTuple):
-    pixels: int
+    size: Shape
     is_plain: bool  # 8 bits, and opaque
+    is_lossy: bool
+    has_more_frames: bool
+    was_misread: bool = False  # by runs whose run.json has no "reading"
 
 
 @contextmanager
@@ -34,6 +39,8 @@ def naming(path: object) -> Iterator[None]:
         raise DataError(path, str(error)) from error
     except OSError as error:
         raise DataError(path, f"cannot be read: {error.strerror}") from error
+    except MemoryError as error:
+        raise DataError(path, "does not fit in memory") from error
 
 
 def check(path: Path) -> Header:
@@ -46,19 +53,27 @@ def check(path: Path) -> Header:
                 _ENDINGS.get(image.format or "", b"")
             ) and length >= _least_length(image)
             if is_whole and pixels <= decoding.MAX_PIXELS:
-                return Header(pixels, not (decoding.is_wide(image) or image.has_transparency_data))
+                is_deep = decoding.needs_vips(image)
+                return Header(
+                    (image.height, image.width),
+                    not (is_deep or image.mode.startswith(("I", "F")) or image.has_transparency_data),
+                    image.format in ("JPEG", "MPO"),
+                    decoding.has_more_frames(image),
+                    is_deep and image.mode != "RGB",
+                )
     except Exception:
         pass
     with naming(path):  # some whole files have more after their end, or bad metadata: let the decoder judge
         picture = decoding.open_picture(path, 1)
-    return Header(math.prod(picture.size), picture.wide is None and not picture.image.has_transparency_data)
+    is_plain = picture.values.dtype == np.uint8 and picture.values.shape[-1] in (1, 3)
+    return Header(picture.size, is_plain, picture.is_lossy, picture.has_more_frames)
 
 
 def describe(path: Path) -> tuple[Shape, bool]:
     """The upright `(height, width)`, and whether the image has colour."""
     with naming(path):
-        image, size, *_ = decoding.open_picture(path, 1)
-    return size, Image.getmodebase(image.mode) != "L" and not _has_grey_palette(image)
+        picture = decoding.open_picture(path, 1)
+    return picture.size, picture.values.shape[-1] >= 3 and not _has_grey_palette(picture.pixels)
 
 
 class Mask(NamedTuple):
@@ -72,21 +87,32 @@ class Mask(NamedTuple):
 
 def read_mask(path: Path) -> Mask:
     with naming(path):
-        image, _, wide, is_lossy = decoding.open_picture(path)
-    if wide is not None:
-        return Mask(wide if wide.ndim == 2 else from_colours(wide if wide.max() < 256 else wide >> 8))
-    if image.mode == "P" and not _has_grey_palette(image):
-        return Mask(np.asarray(image), from_colours(np.resize(image.getpalette() or [], (256, 3))))
-    flat = decoding.flatten(image, "black")
+        picture = decoding.open_picture(path)
     if (
-        image.has_transparency_data and flat.getbbox() is None
-    ):  # drawn in black, or in the alpha channel alone
-        alpha = np.asarray(image.convert("RGBA"))[..., 3]
-        return Mask(alpha, is_alpha=True) if np.ptp(alpha) else Mask(np.zeros_like(alpha))
-    values = np.asarray(flat.convert("L") if is_lossy else flat)
-    if is_lossy:
-        return Mask(np.uint8(255) * (values > values.max() // 2))
-    return Mask(from_colours(values) if values.ndim == 3 else values)
+        isinstance(image := picture.pixels, Image.Image)
+        and image.mode == "P"
+        and not _has_grey_palette(image)
+    ):
+        return Mask(np.asarray(image), from_colours(np.resize(image.getpalette() or [], (256, 3))))
+    values = picture.values
+    flat, alpha = colours.without_alpha(values), colours.opacity(values, WORDS)
+    if flat.shape[-1] > 3:
+        raise DataError(path, f"has {flat.shape[-1]} channels, but a mask is grey or RGB")
+    if picture.lost_its_palette and np.ptp(flat, axis=-1).any():
+        raise DataError(
+            path, "its metadata is damaged, so its palette's indices cannot be read: save it anew"
+        )
+    if flat.shape[-1] == 3 and flat.dtype != np.uint8:
+        is_fraction = flat.dtype.kind == "f" and flat.max() <= 1
+        flat = colours.flatten(flat, UNIT if is_fraction else BYTES if flat.max() < 256 else WORDS)
+    if alpha is not None:
+        flat = np.rint(flat * (alpha / np.float32(255))).astype(flat.dtype)
+        if not flat.any() and np.ptp(alpha):  # drawn in black, or in the alpha channel alone
+            return Mask(alpha[..., 0], is_alpha=True)
+    if picture.is_lossy:
+        grey = np.asarray(colours.to_image(flat).convert("L"))
+        return Mask(np.uint8(255) * (grey > grey.max() // 2))
+    return Mask(from_colours(flat) if flat.shape[-1] == 3 else flat[..., 0])
 
 
 def merge_masks(paths: Sequence[Path], masks: Sequence[np.ndarray]) -> np.ndarray:
@@ -115,5 +141,7 @@ def _least_length(image: ImageFile.ImageFile) -> int:
     return 0
 
 
-def _has_grey_palette(image: Image.Image) -> bool:
-    return image.mode == "P" and not np.ptp(np.reshape(image.getpalette() or [], (-1, 3)), axis=1).any()
+def _has_grey_palette(image: Image.Image | np.ndarray) -> bool:
+    if isinstance(image, np.ndarray) or image.mode != "P":
+        return False
+    return not np.ptp(np.reshape(image.getpalette() or [], (-1, 3)), axis=1).any()

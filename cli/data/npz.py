@@ -1,4 +1,4 @@
-"""NumPy's `.npz` archives, read without unpickling."""
+"""NumPy's `.npz` archives and `.npy` files, read without unpickling."""
 
 import re
 import zipfile
@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -53,6 +54,14 @@ def read_images(path: Path) -> Iterator[tuple[str, np.ndarray]]:
             yield _bare([name]), _read_member(path, archive, name)
 
 
+def read_npy(path: Path) -> np.ndarray:
+    with path.open("rb") as stream:
+        try:
+            return _read_array(path, stream, path.stat().st_size)
+        except (EOFError, ValueError) as error:
+            raise DataError(path, f"truncated, damaged or not an .npy file ({error})") from error
+
+
 def _find(members: Sequence[str], kind: str, splits: Sequence[str]) -> list[str]:
     """The members with such names as `x_train`, `train_set_x` and `trainX`, best first."""
     by_letters = {re.sub(r"[ _-]|set|\.npy$", "", name.lower()): name for name in members}
@@ -74,17 +83,16 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
 
 
 def _read_member(path: Path, archive: zipfile.ZipFile, name: str) -> np.ndarray:
-    where = f"{path} ({name})"
     with archive.open(name) as stream:
-        read_header = (
-            npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        )
-        shape, _, dtype = read_header(stream)
-        if dtype.hasobject:
-            raise DataError(where, "holds pickled objects, which are never loaded; save arrays of numbers")
-        if checked_bytes(where, shape, dtype) > archive.getinfo(name).file_size:
-            raise DataError(
-                where, f"truncated: it is too short for the shape {shape} that its header declares"
-            )
-        stream.seek(0)
-        return npy.read_array(stream, allow_pickle=False)
+        return _read_array(f"{path} ({name})", stream, archive.getinfo(name).file_size)
+
+
+def _read_array(where: object, stream: IO[bytes], length: int) -> np.ndarray:
+    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read_header(stream)
+    if dtype.hasobject:
+        raise DataError(where, "holds pickled objects, which are never loaded; save arrays of numbers")
+    if checked_bytes(where, shape, dtype) > length:
+        raise DataError(where, f"truncated: it is too short for the shape {shape} that its header declares")
+    stream.seek(0)
+    return npy.read_array(stream, allow_pickle=False)

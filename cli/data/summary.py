@@ -31,6 +31,8 @@ def summary(data: Dataset) -> str:
         lines.append(f"Ignored label: {ignored} (--ignore-label)")
     if notes.merged:
         lines.append(f"Merged: the several masks of {notes.merged} images")
+    if notes.first_frames:
+        lines.append(f"Frames: only the first is read, of {notes.first_frames} files that have several")
     if notes.skipped:
         lines.append(f"Skipped: {notes.list_skipped()}")
     return "\n  ".join(lines).encode(errors="backslashreplace").decode()  # a folder's name may be any bytes

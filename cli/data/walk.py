@@ -18,7 +18,11 @@ class File(NamedTuple):
 
 
 def walk(
-    folder: Path, skipped: Counter[str], names: tuple[str, ...] = (), above: tuple[Path, ...] = ()
+    folder: Path,
+    skipped: Counter[str],
+    suffixes: Sequence[str] = SUFFIXES,
+    names: tuple[str, ...] = (),
+    above: tuple[Path, ...] = (),
 ) -> Iterator[File]:
     """Images at any depth, in the same order on every file system. Other files are counted in `skipped`."""
     real = folder.resolve()
@@ -30,8 +34,8 @@ def walk(
     for name, _, entry in entries:
         stem, suffix = os.path.splitext(name)
         if entry.is_dir():
-            yield from walk(Path(entry), skipped, (*names, name), (*above, real))
-        elif suffix.lower() in SUFFIXES:
+            yield from walk(Path(entry), skipped, suffixes, (*names, name), (*above, real))
+        elif suffix.lower() in suffixes:
             yield File(Path(entry), names, stem, real)
         else:
             skipped[f"{suffix.lower()} files" if suffix else "files with no suffix"] += 1
@@ -39,10 +43,10 @@ def walk(
 
 def without_repeats(root: Path, files: Sequence[File]) -> list[File]:
     """A folder that links lead to more than once counts once: where it really is, or else where it is met."""
-    real_root, places = root.resolve(), {file.folders: file.real_folder for file in files}
+    real_root, places = root.resolve(), dict.fromkeys((file.folders, file.real_folder) for file in files)
     chosen: dict[Path, tuple[str, ...]] = {}
-    for place in sorted(places, key=lambda place: real_root.joinpath(*place) != places[place]):
-        chosen.setdefault(places[place], place)
+    for folders, real in sorted(places, key=lambda place: real_root.joinpath(*place[0]) != place[1]):
+        chosen.setdefault(real, folders)
     return [file for file in files if chosen[file.real_folder] == file.folders]
 
 

@@ -95,7 +95,7 @@ class Segmentation(Task):
     def picture(self, batch: Batch, outputs: np.ndarray) -> bytes:
         from .. import pictures
 
-        return pictures.segmentations(batch.images, batch.targets, outputs)
+        return pictures.segmentations(batch.images, batch.targets, outputs, self.dataset.classes)
 
 
 TASK = Segmentation

@@ -7,7 +7,9 @@ alone, directly in `STEP/`.
 import functools
 import glob
 import hashlib
+import logging
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -63,10 +65,16 @@ class Checkpoints:
 
     def save(self, step: int, tree: Any) -> None:
         content = ocp.args.PyTreeSave({"format_version": np.array(FORMAT_VERSION), **_by_name(tree)})
+        log = logging.getLogger("absl")  # where Orbax's threads each print the traceback of a failed write
+        log.addFilter(quiet := lambda record: not record.exc_info)
         try:
             self._manager.save(step, args=ocp.args.Composite(**{_ITEM: content}), force=True)
-        except ValueError as error:  # as TensorStore reports a full disk
-            raise RunError(f"could not write a checkpoint in {self._folder}: {error}") from error
+        except ValueError as error:  # as TensorStore reports a full disk, amid its whole configuration
+            code = re.search(r"os_error_code='(\d+)'", str(error))
+            cause = os.strerror(int(code[1])) if code else str(error).partition(" [")[0]
+            raise RunError(f"could not write a checkpoint in {self._folder}: {cause}") from error
+        finally:
+            log.removeFilter(quiet)
 
     def restore(self, like: Any, check_format_1: Callable[[int, Any], None]) -> tuple[int, Any]:
         """The newest sound step and its tree, or `(0, like)` if there is no checkpoint.

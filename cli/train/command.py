@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..flags import Flag, add_value_range, address, count, group, number, path, spelled
+from ..output import outliving_its_reader
 from ..settings import Settings
 from ..tasks import TASKS
 
@@ -17,7 +18,8 @@ def run(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
     settings = settings_from(flags, parser)
     from .loop import train
 
-    return not train(settings)
+    with outliving_its_reader():
+        return not train(settings)
 
 
 def settings_from(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> Settings:

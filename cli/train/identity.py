@@ -5,16 +5,16 @@ import shlex
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors
-
 from ...models._files import write_atomically
-from ...models._weights import FILE_NAME
+from ...models._weights import FILE_NAME, read_weights
 from ..data.dataset import Notes
 from ..errors import RunError
 from ..flags import spelled
 from .checkpoints import stored_steps
 
 FORMAT_VERSION = 1
+_READING = 3  # counts the ways in which releases have read data: see `Notes`
+_INPUTS = ("classes", "shape", "mean", "std", "value_range")
 _OUTPUTS = ("metrics.jsonl", "checkpoints", FILE_NAME, "samples.png", "loss.png")
 
 
@@ -24,13 +24,14 @@ class Identity(NamedTuple):
     notes: Notes
 
 
-def record(path: Path, settings: dict[str, Any]) -> None:
-    content = {"format_version": FORMAT_VERSION, "settings": settings}
+def record(path: Path, settings: dict[str, Any], **more: Any) -> dict[str, Any]:
+    content = {"format_version": FORMAT_VERSION, "reading": _READING, "settings": settings} | more
     write_atomically(path / "run.json", json.dumps(content, indent=1).encode() + b"\n")
+    return content
 
 
 def match(path: Path, identity: Identity) -> dict[str, Any] | None:
-    """The folder's own settings for this run, or `None` if it is free. Refuses anything else."""
+    """The folder's own record of this run, or `None` if it is free. Refuses anything else."""
     outputs, file = [name for name in _OUTPUTS if (path / name).exists()], path / "run.json"
     if not file.exists():
         if outputs:
@@ -49,12 +50,16 @@ def match(path: Path, identity: Identity) -> dict[str, Any] | None:
     corrections: list[str] = []
     if "value_range" not in stored:
         was, corrections = _from_first_reading(was, identity)
+    if "reading" not in content and identity.notes.rereadings:
+        was.reading.pop("value_range", None)  # it may follow from them, and resuming names them
+    if stored.get("start_from"):  # the run keeps the mean and deviation that it started with
+        was = was._replace(reading={k: x for k, x in was.reading.items() if k not in ("mean", "std")})
     if changes := _changes(was, identity) + corrections:
         cause = f"{path} holds a different run ({'; '.join(changes)})"
         raise refusal(path, cause, "" if corrections else "repeat its flags and data to resume it, or ")
     if FILE_NAME in outputs and not stored_steps(path / "checkpoints"):
         raise refusal(path, f"{path} holds a trained {FILE_NAME}, but no checkpoint to resume it from")
-    return stored
+    return content | {"settings": stored}
 
 
 def progress(path: Path, identity: Identity) -> int:
@@ -72,12 +77,14 @@ def refusal(path: Path, cause: str, remedy: str = "") -> RunError:
 
 
 def weights_metadata(path: Path) -> dict[str, str]:
-    """Empty if the folder's weights are absent or unreadable: a checkpoint can replace them."""
+    """Empty if the folder's weights are absent or damaged: a checkpoint can replace them."""
     try:
-        with safetensors.safe_open(path / FILE_NAME, "numpy") as file:
-            return file.metadata() or {}
-    except (OSError, safetensors.SafetensorError):
+        metadata = read_weights(path / FILE_NAME)[1]
+        for name in metadata.keys() & _INPUTS:
+            json.loads(metadata[name])  # older files have no checksum
+    except (OSError, ValueError):
         return {}
+    return metadata
 
 
 def _from_first_reading(stored: Identity, wanted: Identity) -> tuple[Identity, list[str]]:
@@ -100,7 +107,7 @@ def _changes(stored: Identity, wanted: Identity) -> list[str]:
         if was != now and (name, now) != ("decay_steps", "not given"):
             flag = name if name == "model" else spelled(name)
             changes.append("the data differs" if name == "data" else f"{flag} was {was}, and is now {now}")
-    for name in ("classes", "shape", "mean", "std", "value_range"):
+    for name in _INPUTS:
         was, now = stored.reading.get(name), wanted.reading[name]
         if was and was != now and stored.reading.get("model") == wanted.reading["model"]:
             changes.append(f"its {name} changed from {_brief(was)} to {_brief(now)}")

@@ -72,17 +72,21 @@ class _Run:
         self, task: Task, team: processes.Team, folder: RunFolder | None, params: Any, state: Any
     ) -> None:
         self.task, self.team, self.folder, self.settings = task, team, folder, task.settings
-        self.decay_steps = int(team.from_leader(np.int32(folder.decay_steps if folder else 0)))
+        self.decay_steps = int(
+            team.from_leader(np.int32(folder.facts["settings"]["decay_steps"] if folder else 0))
+        )
         optimizer = task.optimizer(self.decay_steps)
         step, learner = 0, Learner(params, state, jax.device_get(jax.jit(optimizer.init)(params)))
         if folder:
             step, learner = folder.resume(learner, self.settings.steps)
             if step == 0 and (source := self.settings.start_from):
-                params, state, new = warm_start.take_over(source, params, state)
-                learner = learner._replace(params=params, state=state)
-                self._say(
-                    f"Starting from the weights of {source}" + f", but for {', '.join(new)}" * bool(new)
-                )
+                start = warm_start.take_over(source, params, state, task.dataset.classes, len(task.mean))
+                learner = learner._replace(params=start.params, state=start.state)
+                folder.remember(normalisation=start.normalisation)
+                self._say("\n  ".join(start.remarks))
+            if own := folder.facts.get("normalisation"):
+                task.mean[:], task.std[:] = own
+        task.mean, task.std = team.from_leader((task.mean, task.std))
         self.step = int(team.from_leader(np.int32(step)))
         self.learner = team.replicate(team.from_leader(learner))
         self.dealer = Dealer(task.dataset, team, self.settings.seed, task.noise_size, self.settings.flip)
@@ -214,6 +218,9 @@ class _Run:
         self._say(f"Model: {self.settings.model}; {size:,} parameters, {self.settings.dtype}, on {where}")
         if 0 < self.step < self.settings.steps:
             self._say(f"Resuming from step {self.step}")
+            if self.folder and "reading" not in self.folder.facts:
+                for change in self.task.dataset.notes.rereadings:
+                    self._say(f"  Its inputs have changed since it began. As the data is now read, {change}")
         if self.task.decays and self.decay_steps < self.settings.steps:
             self._say(f"The learning rate is at its floor from step {self.decay_steps} on (--decay-steps)")
 
@@ -224,7 +231,7 @@ class _Run:
 
 @contextmanager
 def _stop_requests() -> Iterator[threading.Event]:
-    """Ctrl-C or SIGTERM sets the event. A second Ctrl-C leaves at once."""
+    """Ctrl-C, SIGTERM or the loss of the terminal sets the event. A second Ctrl-C leaves at once."""
     requested = threading.Event()
 
     def request(number: int, _: object) -> None:
@@ -232,7 +239,11 @@ def _stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         requested.set()
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup sets it
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
     before = {number: signal.signal(number, request) for number in numbers}
     try:
         yield requested

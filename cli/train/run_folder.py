@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,12 +20,14 @@ from .step import Learner
 
 
 class RunFolder:
-    def __init__(self, path: Path, decay_steps: int) -> None:
-        self.path, self.decay_steps = path, decay_steps
+    def __init__(self, path: Path, facts: dict[str, Any]) -> None:
+        self.path, self.facts = path, facts  # those of run.json
         self.records: list[dict[str, Any]] = []
         self.saved_step = 0
         self._log, self._checkpoints = path / "metrics.jsonl", Checkpoints(path / "checkpoints")
-        step = weights_metadata(path).get("step", "")
+        metadata = weights_metadata(path)
+        self._has_bad_weights = not metadata and (path / _weights.FILE_NAME).exists()
+        step = metadata.get("step", "")
         self._weights_step = int(step) if step.isdecimal() else 0
 
     def resume(self, like: Learner, last_step: int) -> tuple[int, Learner]:
@@ -36,11 +39,18 @@ class RunFolder:
         if max(step, last_step) < self._weights_step:
             cause = f"{self.path} holds weights of step {self._weights_step}, but resumes from step {step}"
             raise refusal(self.path, cause, f"give --steps {self._weights_step} or more, or ")
+        if self._has_bad_weights:
+            weights = self.path / _weights.FILE_NAME
+            aside = weights.replace(f"{weights}.damaged")  # it may have been edited on purpose
+            print(f"{weights} is damaged, and is now {aside.name}; the checkpoint renews it", file=sys.stderr)
         if self._log.exists():
             self.records = [record for record in _parse_lines(self._log) if record["step"] <= step]
             write_atomically(self._log, "".join(json.dumps(r) + "\n" for r in self.records).encode())
         self.saved_step = step
         return step, learner
+
+    def remember(self, **facts: Any) -> None:
+        self.facts = record(self.path, self.facts["settings"], **facts)
 
     def log(self, record: dict[str, Any]) -> None:
         self.records.append(record)
@@ -83,10 +93,10 @@ def claim(path: Path, identity: Identity, decay_steps: int) -> Iterator[RunFolde
     except filelock.Timeout:
         raise RunError(f"{path} is in use by a run that is still going: choose another --out") from None
     with held:
-        if (stored := match(path, identity)) is None:
-            stored = identity.settings | {"decay_steps": identity.settings["decay_steps"] or decay_steps}
-            record(path, stored)
-        yield RunFolder(path, stored["decay_steps"])
+        if (facts := match(path, identity)) is None:
+            decay_steps = identity.settings["decay_steps"] or decay_steps
+            facts = record(path, identity.settings | {"decay_steps": decay_steps})
+        yield RunFolder(path, facts)
 
 
 def _parse_lines(log: Path) -> Iterator[dict[str, Any]]:

@@ -50,6 +50,22 @@ def compile_little(compiling):
         yield
 
 
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """The command, in this process and in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main(list(map(str, arguments)))
+        out, err = capsys.readouterr()
+        return SimpleNamespace(
+            status=status, lines=[json.loads(x) for x in out.splitlines()], out=out, err=err
+        )
+
+    return run
+
+
 @pytest.fixture(scope="session")
 def tiny_data(tmp_path_factory):
     """8x8 noise with a bright band, whose row is the label and whose pixels are the mask."""

@@ -2,22 +2,17 @@
 
 import io
 import struct
-import zlib
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image, ImageOps, PngImagePlugin
 
-from data_files import IMAGES, LABELS, PIXELS, class_folders, examples, save
+from data_files import IMAGES, LABELS, PIXELS, chunk, class_folders, examples, png16, save
 from handgrad.cli.data import folders
 from handgrad.cli.data.sources import open_dataset
 from handgrad.cli.errors import DataError
 from handgrad.pixels.decoding import open_picture
-
-
-def chunk(kind, content):
-    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
 
 
 def read_two(root, picture, suffix="png", **flags):
@@ -54,11 +49,8 @@ def test_a_given_range_clips(tmp_path):
 
 def test_12_bit_colour_keeps_its_contrast(tmp_path):
     pixels = np.moveaxis(PIXELS[:3], 0, -1)
-    rows = b"".join(b"\0" + row.tobytes() for row in np.rint(pixels / 255 * 4095).astype(">u2"))
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 12, 8, 16, 2, 0, 0, 0))
     for name in "ab":
-        png = b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
-        (tmp_path / f"{name}.png").write_bytes(png)
+        png16(tmp_path / f"{name}.png", np.rint(pixels / 255 * 4095))
     np.testing.assert_allclose(examples(open_dataset(tmp_path, IMAGES))[0][0] * 255, pixels, atol=1e-4)
 
 
@@ -113,7 +105,7 @@ def test_bad_metadata_never_stops_pixels_that_decode(tmp_path, suffix, options):
 def test_damaged_png_chunks_are_passed_over(tmp_path, extra, place):
     path = save(tmp_path / "a.png", PIXELS[0])
     path.write_bytes(path.read_bytes()[:place] + extra + path.read_bytes()[place:])
-    np.testing.assert_array_equal(open_picture(path).image, PIXELS[0])
+    np.testing.assert_array_equal(open_picture(path).pixels, PIXELS[0])
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -123,7 +115,7 @@ def test_every_orientation_is_turned_as_pillow_turns_it(tmp_path, orientation):
     with Image.open(path := save(tmp_path / "a.png", PIXELS[0], exif=exif)) as stored:
         expected = np.asarray(ImageOps.exif_transpose(stored))
     picture = open_picture(path)
-    np.testing.assert_array_equal(picture.image, expected)
+    np.testing.assert_array_equal(picture.pixels, expected)
     assert picture.size == expected.shape
 
 

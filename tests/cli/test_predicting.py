@@ -15,11 +15,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from data_files import save
+from data_files import save, stored
 from handgrad.cli.apply import running
 from handgrad.cli.data.dataset import Request, in_unit_range
 from handgrad.cli.data.sources import open_dataset
-from handgrad.cli.main import main
 from handgrad.cli.tasks import TASKS, Batch
 from handgrad.cli.train import command as train
 from handgrad.models import dcgan, load_model, load_weights, mobilenet, resnet, save_weights, unet
@@ -28,21 +27,6 @@ from handgrad.models._weights import read_weights
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "models" / "fixtures"
 UNET = "unet --width 2 --depth 1 --devices 1 --learning-rate 0.05"
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        capsys.readouterr()
-        status = main(list(map(str, arguments)))
-        out, err = capsys.readouterr()
-        return SimpleNamespace(
-            status=status, lines=[json.loads(x) for x in out.splitlines()], out=out, err=err
-        )
-
-    return run
 
 
 @pytest.fixture(scope="module")
@@ -57,19 +41,6 @@ def segmenter(command, tmp_path_factory):
         save(root / split / "masks" / f"{i}.png", labels)
     assert command.run(f"{UNET} --data {root} --steps 60 --decay-steps 60", root / "run") == 0
     return SimpleNamespace(root=root, out=root / "run", images=root / "val" / "images")
-
-
-def stored(path, module, metadata=None, **options):
-    """Random weights, with no zero scale to hide a block."""
-    random = np.random.default_rng(0)
-
-    def fill(x):
-        values = random.uniform(0.5, 1, x.shape) if x.ndim == 1 else random.normal(size=x.shape)
-        return (values / np.sqrt(np.prod(x.shape[1:]))).astype(np.float32)
-
-    weights = jax.tree.map(fill, jax.eval_shape(partial(module.init, **options), jax.random.key(0)))
-    save_weights(path, *weights, {name: json.dumps(x) for name, x in (metadata or {}).items()})
-    return weights
 
 
 @pytest.fixture

@@ -1,6 +1,10 @@
+import errno
 import json
+import os
+import resource
 import shutil
 import signal
+import sys
 import threading
 from pathlib import Path
 
@@ -12,7 +16,7 @@ from PIL import Image
 
 from handgrad.cli.data import folders
 from handgrad.cli.errors import RunError
-from handgrad.cli.train import batches, checkpoints
+from handgrad.cli.train import batches, checkpoints, loop
 from handgrad.cli.train.identity import weights_metadata
 from handgrad.cli.train.run_folder import RunFolder
 from handgrad.cli.train.step import Learner
@@ -69,6 +73,59 @@ def test_a_run_killed_while_saving_resumes_to_the_same_bits(command, unbroken, t
     assert command.run(flags, tmp_path) == 0
     assert command.records(tmp_path) == command.records(unbroken.out)
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["6", "8"]
+
+
+def test_training_outlives_its_reader_and_a_hangup_saves(command, unbroken, tmp_path, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as out, open(os.dup(writer), "w") as error, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", out)
+        patch.setattr(sys, "stderr", error)
+        before_step(patch, 6, lambda hand: signal.raise_signal(signal.SIGHUP) or hand)
+        assert command.run(f"{unbroken.flags} --devices 1", tmp_path) == 130
+    losses = command.losses(tmp_path)
+    assert losses == unbroken.losses[: len(losses)] and (tmp_path / "checkpoints" / str(len(losses))).is_dir()
+
+
+def test_a_hangup_stays_ignored_under_nohup():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with loop._stop_requests() as stop:
+            signal.raise_signal(signal.SIGHUP)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert not stop.is_set()
+
+
+def test_a_checkpoint_that_cannot_be_written_gets_one_plain_line(tmp_path, caplog):
+    weights, limits = np.random.default_rng(0).random(500_000), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        with pytest.raises(RunError) as caught:
+            checkpoints.Checkpoints(tmp_path).save(1, {"w": weights})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert str(caught.value) == f"could not write a checkpoint in {tmp_path}: {os.strerror(errno.EFBIG)}"
+    assert not caplog.records
+
+
+def test_damaged_weights_are_set_aside_and_the_checkpoint_renews_them(command, unbroken, tmp_path, capsys):
+    weights = shutil.copytree(unbroken.out, tmp_path / "out") / "model.safetensors"
+    weights.write_bytes(damaged := weights.read_bytes().replace(b'"step":"8"', b'"step":"9"'))
+    assert command.run(f"{unbroken.flags} --devices 1", weights.parent) == 0
+    assert "model.safetensors is damaged" in capsys.readouterr().err
+    assert weights_metadata(weights.parent) == weights_metadata(unbroken.out) != {}
+    assert weights.with_name("model.safetensors.damaged").read_bytes() == damaged
+
+
+def test_a_run_whose_inputs_are_corrected_resumes_and_says_so(command, tmp_path, capsys):
+    out = shutil.copytree(FIXTURES / "run-v2", tmp_path / "out")
+    facts = json.loads((out / "run.json").read_text())
+    facts["settings"] |= {"value_range": [0, 1000], "ignore_label": None}  # which bytes ignored
+    (out / "run.json").write_text(json.dumps(facts))
+    assert command.run(f"{KEPT} --steps 3 --value-range 0 1000", out) == 0
+    said = capsys.readouterr().out
+    assert "Resuming from step 2" in said and "now read, 8-bit arrays run from 0 to 1000" in said
 
 
 def test_ctrl_c_saves_and_the_run_resumes_on_four_devices(command, unbroken, tmp_path, monkeypatch):
@@ -208,11 +265,11 @@ def test_weights_never_go_back_to_an_earlier_checkpoint(tmp_path):
     def learner(step):
         return Learner({"w": np.full(3, step, np.float32)}, {}, ())
 
-    folder = RunFolder(tmp_path, 100)
+    folder = RunFolder(tmp_path, {})
     for step in (2, 8):
         folder.save(step, learner(step), {})
     shutil.rmtree(tmp_path / "checkpoints" / "8")
-    folder = RunFolder(tmp_path, 100)
+    folder = RunFolder(tmp_path, {})
     with pytest.raises(RunError, match="give --steps 8 or more"):
         folder.resume(learner(0), last_step=7)
     assert folder.resume(learner(0), last_step=9)[0] == 2
@@ -233,12 +290,18 @@ def test_other_classes_are_named_and_a_new_run_goes_on_from_the_weights(command,
     error = capsys.readouterr().err
     assert 'classes changed from ["0", "1", "2", ..., "6", "7", "8"] (9 in all) to' in error
 
-    assert command.run(f"{KEPT} --steps 1 --learning-rate 0 --start-from {out}", tmp_path / "new") == 0
+    own = {"mean": "[0.25]", "std": "[0.125]"}
+    save_weights(out / "model.safetensors", params | wide, state, metadata | own)
+    flags = f"{KEPT} --learning-rate 0 --start-from {out}"
+    assert command.run(f"{flags} --steps 1", tmp_path / "new") == 0
     assert f"but for {', '.join(head)}" in capsys.readouterr().out
+    out.rename(moved := tmp_path / "moved")  # a resumed run needs its source no more
+    assert command.run(f"{flags} --steps 2", tmp_path / "new") == 0
+    assert weights_metadata(tmp_path / "new").items() >= own.items()
     started = load_weights(tmp_path / "new" / "model.safetensors")[0]
     assert sorted(name for name in params if not np.array_equal(params[name], started[name])) == sorted(head)
     with pytest.raises(RunError, match="another model"):
-        take_over(out, {name: np.zeros((7, *x.shape[1:])) for name, x in params.items()}, state)
+        take_over(moved, {name: np.zeros((7, *x.shape[1:])) for name, x in params.items()}, state, [], 1)
 
 
 def test_a_save_does_not_hold_up_the_steps_and_a_failed_one_ends_the_run(

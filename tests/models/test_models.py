@@ -142,7 +142,7 @@ def test_gan_losses_and_gradients_match_pytorch():
 def test_without_the_train_extra_models_import_and_the_command_says_what_to_install():
     program = """
 import contextlib, sys
-for name in "PIL filelock huggingface_hub matplotlib optax orbax safetensors tqdm".split():
+for name in "PIL filelock huggingface_hub matplotlib optax orbax pyvips safetensors tqdm".split():
     sys.modules[name] = None
 from handgrad.models import dcgan, mobilenet, resnet, unet
 from handgrad.models.train import cli, load_fashion_mnist

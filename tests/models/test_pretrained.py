@@ -85,6 +85,22 @@ def test_transformers_resnet_names_a_photo():
     assert stored.classes[logits[0].argmax()] == "military uniform"
 
 
+def test_offline_a_cached_model_that_has_no_config_loads(tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    repository, commit = tmp_path / "models--someone--net", "a" * 40
+    for folder in ("refs", f"snapshots/{commit}", f".no_exist/{commit}"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    configured(repository / "snapshots" / commit)
+    with pytest.raises(OSError, match=r"no config\.json"):  # it may have one, which would change the model
+        open_resnet("someone/net")
+    (repository / ".no_exist" / commit / "config.json").touch()
+    assert open_resnet("someone/net").params["fc.bias"].shape == (7,)
+
+
 def configured(folder, **files):
     save_weights(folder / "model.safetensors", *random_resnet(18, width=4))
     for name, content in files.items():

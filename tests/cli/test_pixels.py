@@ -1,0 +1,238 @@
+"""One image gives the same numbers however it comes, and a scale that is not plain is refused."""
+
+import io
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+from data_files import IMAGES, LABELS, MASKS, PIXELS, chunk, examples, png16, save, with_palette
+from handgrad.cli.data.image_files import read_mask
+from handgrad.cli.data.sources import open_dataset
+from handgrad.cli.data.summary import summary
+from handgrad.cli.errors import DataError
+from handgrad.models._hub_configs import timm_recipe
+from handgrad.pixels.colours import flatten
+from handgrad.pixels.decoding import open_picture, open_volume
+from handgrad.pixels.preprocessing import Preprocessing
+
+RGBA = np.moveaxis(PIXELS[:4], 0, -1)
+RGB, GREY = RGBA[..., :3], PIXELS[0]
+RECIPES = pytest.mark.parametrize("resizing", ["crop", "stretch", "linear"])
+
+
+def recipe(channels=1, value_range=(0, 255), size=(8, 12), **more):
+    return Preprocessing((*size, channels), (0,), (1,), value_range, **{"resizing": "linear"} | more)
+
+
+def tiff(path, values, **options):
+    colour = {"photometric": "rgb" if values.shape[-1] in (3, 4) else "minisblack"}
+    tifffile.imwrite(path, values, **colour | options)
+    return path
+
+
+@RECIPES
+@pytest.mark.parametrize("opaque", [4095, 65535])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_12_bits_with_alpha_read_as_they_do_without(tmp_path, resizing, opaque, channels):
+    values, read = RGB[..., :channels] * np.uint16(16), recipe(channels, (0, 4095), resizing=resizing)
+    with_alpha = np.dstack([values, np.full((8, 12), opaque, np.uint16)])
+    stack = tiff(tmp_path / "a.tif", with_alpha, extrasamples=["unassalpha"])
+    expected = read(values)
+    np.testing.assert_allclose(expected[0], values / 4095, atol=0.51 / 255)
+    for given in (png16(tmp_path / "a.png", with_alpha), stack, with_alpha):
+        np.testing.assert_array_equal(read(given), expected)
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "expected"),
+    [
+        (RGB / np.float32(255), {}, None),
+        (GREY.astype(np.int8), {}, None),
+        (GREY * np.uint32(2**24), {}, None),
+        (~(GREY * np.uint16(257)), {"photometric": "miniswhite"}, GREY * np.uint16(257)),
+        (PIXELS[:3] * np.uint16(9), {"photometric": "rgb", "planarconfig": "separate"}, RGB * np.uint16(9)),
+        (RGBA * np.uint16(9), {"extrasamples": ["unspecified"]}, RGB * np.uint16(9)),
+        (
+            RGB * np.uint16(9),
+            {"byteorder": ">", "extratags": [(274, 3, 1, 6)]},
+            np.rot90(RGB * np.uint16(9), -1),
+        ),
+    ],
+)
+def test_tiffs_give_their_true_values(tmp_path, values, options, expected):
+    picture = open_picture(tiff(tmp_path / "a.tif", values, **options))
+    np.testing.assert_array_equal(picture.values, np.atleast_3d(values if expected is None else expected))
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "cause"),
+    [
+        (GREY / 255, {}, "^its values have 64 bits"),
+        (GREY / np.float32(255), {"photometric": "miniswhite"}, "^zero is white"),
+        (RGB * np.uint16(9), {"compression": "lzma"}, "^LZMA compression"),
+    ],
+)
+def test_a_tiff_that_is_not_read_gets_the_true_cause(tmp_path, values, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        open_picture(tiff(tmp_path / "a.tif", values, **options))
+
+
+def test_a_palette_mask_with_bad_metadata_keeps_its_indices_or_is_refused(tmp_path):
+    mask = with_palette(GREY % 3, [(0, 0, 0), (200, 0, 0), (0, 0, 200)])
+    path = save(tmp_path / "a.png", mask, icc_profile=bytes(2_000_000))
+    np.testing.assert_array_equal(read_mask(path).values, GREY % 3)
+    path.write_bytes(path.read_bytes()[:33] + chunk(b"pHYs", b"1") + path.read_bytes()[33:])
+    with pytest.raises(DataError, match="metadata is damaged"):
+        read_mask(path)
+
+
+def test_transparency_is_laid_on_its_ground_as_pillow_lays_it():
+    values = np.dstack(np.meshgrid(*[np.arange(256, dtype=np.uint8)] * 2))
+    for pixels, ground in ((values, "black"), (values // np.uint8([6, 1]), "white")):
+        image = Image.fromarray(pixels).convert("RGBA")
+        expected = Image.alpha_composite(Image.new("RGBA", image.size, ground), image).convert("L")
+        np.testing.assert_array_equal(flatten(pixels)[..., 0], expected)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        *(recipe(c, size=(5, 6), resizing=how) for c in (1, 3) for how in ("crop", "stretch", "linear")),
+        recipe(3, (10, 200), (5, 6), resizing="crop"),
+        recipe(3, (0, 1000), (5, 6), resizing="stretch", range_is_given=True),
+        Preprocessing.from_metadata({"shape": "[5, 6, 3]"}),
+        timm_recipe(6),
+    ],
+)
+@pytest.mark.parametrize("pixels", [GREY, RGB, RGBA, RGBA[..., :2]], ids=["L", "RGB", "RGBA", "LA"])
+def test_a_path_a_pillow_image_and_an_array_agree(tmp_path, read, pixels):
+    path = save(tmp_path / "a.png", pixels)
+    with Image.open(path) as unread:
+        batch = read(
+            [path, unread, Image.fromarray(pixels), pixels, np.atleast_3d(pixels).T.swapaxes(1, 2)[None]]
+        )
+    np.testing.assert_array_equal(batch, [batch[0]] * 5)
+
+
+@RECIPES
+def test_a_pillow_image_that_is_not_loaded_is_read_at_its_files_depth(tmp_path, resizing):
+    values, read = RGB * np.uint16(16), recipe(3, (0, 4095), resizing=resizing)
+    path = png16(tmp_path / "a.png", values)
+    with Image.open(path) as closed:
+        pass
+    np.testing.assert_array_equal(
+        read([closed, Image.open(io.BytesIO(path.read_bytes()))]), read([values] * 2)
+    )
+
+
+@pytest.mark.parametrize(
+    ("recorded", "values", "white"),
+    [
+        ((0, 255), GREY / 255, 1),
+        ((0, 255), np.full((8, 12), 0.5), 1),
+        ((0, 255), GREY > 99, 1),
+        ((0, 255), GREY * 1.1, 255),
+        ((0, 255), GREY // np.uint16(9), 255),
+        ((0, 255), GREY * np.uint16(257), 65535),
+        ((0, 4095), GREY // 9, 255),
+        ((0, 4095), GREY // np.uint16(9), 4095),
+        ((0, 65535), GREY * np.uint16(4), 65535),
+        ((0, 100), GREY // 2, 100),
+        ((0, 20), GREY / 255, 20),
+        ((0, 1), GREY % 2, 1),
+        ((0, 1), GREY, 255),
+        ((0, 255), GREY // 4 * np.uint16(257), None),
+        ((0, 255), GREY % 2 * np.uint16(257), None),
+        ((0, 255), GREY * np.uint16(16), None),
+        ((0, 255), GREY / GREY.max() * 1.02, None),
+        ((0, 255), GREY / 250 - 0.02, None),
+        ((0, 4095), GREY / 255, None),
+        ((0, 4095), GREY * np.uint16(257), None),
+        ((0, 20), GREY, None),
+    ],
+)
+def test_a_recorded_range_holds_gives_way_to_a_plain_one_or_names_the_flag(recorded, values, white):
+    read = recipe(1, recorded)
+    if white:
+        np.testing.assert_allclose(read(values)[0, ..., 0], values / white, rtol=1e-6)
+    else:
+        with pytest.raises(ValueError, match="--value-range"):
+            read(values)
+    given = replace(read, value_range=(0, 1000), range_is_given=True)
+    np.testing.assert_allclose(given(values)[0, ..., 0], values / 1000, rtol=1e-6)
+
+
+def test_an_image_is_the_same_alone_in_a_batch_and_in_training(tmp_path):
+    images = np.stack([GREY * 1.0, GREY / 255, GREY / 2])
+    np.savez(tmp_path / "data.npz", x=[*images, np.sign(GREY - 9.0).clip(0) * 255], x_test=images)
+    data = open_dataset(tmp_path / "data.npz", IMAGES)
+    read = replace(data.preprocessing, mean=(0,), std=(1,))
+    alone = np.concatenate([read(image) for image in images])
+    for batch in (read(images), examples(data)[0][:3], examples(data)[0][4:]):
+        np.testing.assert_array_equal(batch, alone)
+    assert data.notes.rereadings
+
+
+def test_a_fourth_channel_that_training_left_out_is_no_alpha(tmp_path):
+    np.savez(tmp_path / "data.npz", x=[RGBA / 255] * 2)
+    data = open_dataset(tmp_path / "data.npz", replace(IMAGES, channels=3))
+    read = Preprocessing.from_metadata(data.preprocessing.metadata())
+    np.testing.assert_allclose([read(RGBA)[0] / 2 + 0.5, examples(data)[0][0]], [RGB / 255] * 2, atol=1e-6)
+
+
+def test_three_planes_are_never_guessed_to_be_three_images():
+    with pytest.raises(ValueError, match="one colour image or three grey ones"):
+        recipe(3)(PIXELS[:3])
+    assert len(recipe(1)(PIXELS[:3])) == 3
+    np.testing.assert_allclose(recipe(5)(PIXELS[:5])[0], np.moveaxis(PIXELS[:5], 0, -1) / 255, rtol=1e-6)
+
+
+@pytest.mark.parametrize("side", [257, 260, 264])
+def test_a_large_jpeg_lies_where_its_png_does(tmp_path, side):
+    pixels = np.zeros((side, side), np.uint8)
+    pixels[-40:, -40:] = 255
+    for name in "ab":
+        jpeg, png = (
+            save(tmp_path / f"{kind}/{name}.{x}", pixels) for kind, x in [("images", "jpg"), ("masks", "png")]
+        )
+    data = open_dataset(tmp_path, replace(MASKS, image_size=16))
+    np.testing.assert_allclose(data.preprocessing(jpeg), data.preprocessing(png), atol=0.05)
+    assert bool(data.notes.rereadings) == (side != 264) and data.preprocessing.source_size == (side, side)
+
+
+def test_a_thin_strip_gives_its_middle_under_the_hubs_recipe():
+    strip = np.zeros((1, 20_000), np.uint8)
+    strip[:, 9990:10_010] = 255
+    np.testing.assert_array_equal(timm_recipe()([strip, strip.T]), timm_recipe()([strip[:, 9995:10_005]] * 2))
+
+
+@pytest.mark.parametrize(
+    "volume", [PIXELS, PIXELS * np.int16(-9), PIXELS / np.float32(9), np.stack([RGB * np.uint16(9)] * 5)]
+)
+def test_a_tiff_stack_is_a_volume(tmp_path, volume):
+    np.testing.assert_array_equal(open_volume(tiff(tmp_path / "a.tif", volume)).squeeze(), volume)
+    with pytest.raises(ValueError, match="is one picture, but the model takes volumes"):
+        open_volume(tiff(tmp_path / "a.tif", volume[0]))
+
+
+def test_an_imagej_stack_keeps_its_channels_apart(tmp_path):
+    volume = PIXELS.reshape(10, 2, 8, 12)
+    path = tiff(tmp_path / "a.tif", volume, imagej=True, metadata={"axes": "ZCYX"})
+    np.testing.assert_array_equal(open_volume(path), np.moveaxis(volume, 1, -1))
+
+
+def test_a_flat_model_says_that_it_reads_the_first_frame(tmp_path):
+    paths = [tiff(tmp_path / f"{name}.tif", PIXELS) for name in "ab"]
+    with pytest.warns(UserWarning, match=r"a\.tif: has several frames"):
+        np.testing.assert_array_equal(recipe()(paths[0]), recipe()(GREY))
+    assert "only the first is read, of 2 files" in summary(open_dataset(tmp_path, IMAGES))
+
+
+def test_a_class_named_in_both_unicode_forms_is_one_class(tmp_path):
+    for number, name in enumerate(["caf\u00e9", "cafe\u0301", "tea"]):
+        save(tmp_path / name / f"{number}.png", GREY)
+    data = open_dataset(tmp_path, LABELS)
+    assert (data.classes, data.notes.class_sizes) == (["caf\u00e9", "tea"], [2, 1])
