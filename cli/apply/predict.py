@@ -16,7 +16,7 @@ from ...models._layers import Shape
 from ...pixels.preprocessing import FIRST_FRAME_ONLY, Preprocessing
 from ..errors import DataError, RunError
 from ..flags import add_value_range, count, group, path, positive
-from .running import MODEL_HELP, Runner, open_model, progress_bar
+from .running import MODEL_HELP, Runner, open_model, progress_bar, say_above
 
 SUMMARY = "Classify or segment images with a trained model. It prints one line of JSON for each."
 
@@ -51,8 +51,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
-    from tqdm import tqdm
-
     from ..data.folders import in_threads
     from . import inputs, results, tiles
 
@@ -64,12 +62,12 @@ def run(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
     if model.kind != "unet" and flags.scale:
         raise RunError(f"--scale is for a unet, and {flags.model} is a {model.kind}: leave it out")
     is_unet, takes_volumes, runner = model.kind == "unet", len(model.input_shape) == 4, Runner(model)
-    failures = 0
+    failures, bar = 0, progress_bar(None)
 
     def report(error: DataError) -> None:
         nonlocal failures
         failures += 1
-        tqdm.write(f"handgrad: {error}", sys.stderr)
+        say_above(bar, f"handgrad: {error}")
 
     sources = inputs.find(flags.paths, flags.out if is_unet else None, takes_volumes, report)
     if is_unet:
@@ -79,9 +77,9 @@ def run(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
         may_warn = is_unet and not flags.scale
         for item in inputs.read(sources, model.preprocess, flags.scale, report):
             if item.has_more_frames:
-                tqdm.write(f"handgrad: warning: {item.source.path}: {FIRST_FRAME_ONLY}", sys.stderr)
+                say_above(bar, f"handgrad: warning: {item.source.path}: {FIRST_FRAME_ONLY}")
             if may_warn and (warning := _too_large(item.size, model.preprocess)):
-                tqdm.write(f"handgrad: warning: {item.source.path}: {warning}", sys.stderr)
+                say_above(bar, f"handgrad: warning: {item.source.path}: {warning}")
                 may_warn = False
             yield item
 
@@ -102,13 +100,13 @@ def run(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
     if isinstance(sys.stdout, io.TextIOWrapper):  # JSON is UTF-8; a byte of no encoding becomes its escape
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     done, unfound = 0, failures
-    total = None if any(source.is_array for source in sources) else len(sources)
+    total = bar.total = None if any(source.is_array for source in sources) else len(sources)
     batches: Iterator[list[Any]]
     if flags.scale:
         batches = ([(item, tiles.segment(runner, item.pixels, item.size, item.name))] for item in read())
     else:
         batches = runner.in_batches(read(), lambda item: model.preprocess.normalise(item.pixels), total)
-    with progress_bar(total) as bar:
+    with bar:
         for batch in batches:
             for line in in_threads(finish, batch) if is_unet else map(finish, batch):
                 if isinstance(line, DataError):

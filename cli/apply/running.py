@@ -22,6 +22,7 @@ Item = TypeVar("Item")
 MODEL_HELP = "a run's folder, a .safetensors file or a Hugging Face name"
 _PIXELS_PER_DEVICE = 1 << 18
 _MOST_PER_DEVICE = 128
+_BAR_DELAY = 2  # seconds
 
 
 def open_model(source: str, value_range: Range | None = None) -> Model:
@@ -78,7 +79,17 @@ def progress_bar(total: int | None, unit: str = "image", **more: Any) -> Any:
     """On standard error, once the job has taken a while."""
     from tqdm import tqdm
 
-    return tqdm(total=total, unit=unit, delay=2, mininterval=0.1 if sys.stderr.isatty() else 5, **more)
+    return tqdm(
+        total=total, unit=unit, delay=_BAR_DELAY, mininterval=0.1 if sys.stderr.isatty() else 5, **more
+    )
+
+
+def say_above(bar: Any, line: str) -> None:
+    """tqdm's own way would show a bar whose time has not come, and never end its line."""
+    if bar.disable or bar.format_dict["elapsed"] < _BAR_DELAY:
+        print(line, file=sys.stderr)
+    else:
+        bar.write(line, sys.stderr)
 
 
 def _call(apply: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:

@@ -47,7 +47,7 @@ def segment(runner: Runner, pixels: np.ndarray, size: Shape, name: str) -> np.nd
 
     mask, work = np.zeros(size, np.uint8), len(tiles) * math.prod(shape[:-1]) / math.prod(scaled)
     about = f"{name}, {work:.2f} times the work of one pass"
-    with progress_bar(len(tiles), "tile", desc=about, disable=len(tiles) == 1) as bar:
+    with progress_bar(len(tiles), "tile", desc=about, position=0, disable=len(tiles) == 1) as bar:
         for batch in runner.in_batches(tiles, padded, len(tiles), shape):
             for tile, logits in batch:
                 logits, parts = (

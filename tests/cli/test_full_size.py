@@ -19,6 +19,7 @@ from handgrad.pixels.preprocessing import Preprocessing
 from handgrad.pixels.resizing import resize_linearly
 
 FACTS = {"shape": [8, 8, 1], "resizing": "linear", "value_range": [0, 255]}
+one_pass = jax.jit(lambda apply, x: apply(x))
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,7 @@ def networks(tmp_path_factory):
         stored(path / "model.safetensors", unet, facts, width=2, depth=depth, rank=rank, out_channels=3)
         model = load_model(path)
         # Balanced, so that every class wins somewhere and a small error moves their borders.
-        typical = jax.jit(model.apply)(model.preprocess(noise(*[8] * rank)))
+        typical = one_pass(model.apply, model.preprocess(noise(*[8] * rank)))
         model.apply.args[0]["head.bias"] -= np.asarray(typical).reshape(-1, 3).mean(0)
         return SimpleNamespace(path=path, model=model, runner=running.Runner(model))
 
@@ -51,7 +52,7 @@ def noise(*size):
 def test_tiles_give_the_mask_of_one_pass(networks, size, scale):
     model, runner, stride = networks[len(size)].model, networks[len(size)].runner, 4 if len(size) == 2 else 2
     x = model.preprocess(noise(*size), scale=scale)[0]
-    whole = jax.jit(model.apply)(np.pad(x, [*((0, -side % stride) for side in x.shape[:-1]), (0, 0)])[None])
+    whole = one_pass(model.apply, np.pad(x, [*((0, -side % stride) for side in x.shape[:-1]), (0, 0)])[None])
     logits = np.asarray(whole)[0][tuple(map(slice, x.shape[:-1]))]
     logits = np.stack([resize_linearly(logits[..., c], size) for c in range(3)], -1)
     mask = tiles.segment(runner, model.preprocess.from_array(noise(*size), scale), size, "")

@@ -1,4 +1,5 @@
 import ctypes
+import io
 import json
 import platform
 import sys
@@ -10,6 +11,7 @@ import pytest
 import safetensors
 from PIL import Image
 
+from handgrad.cli import pictures
 from handgrad.cli.data.dataset import Request, in_unit_range
 from handgrad.cli.data.sources import open_dataset
 from handgrad.cli.main import main
@@ -29,6 +31,22 @@ def test_a_run_writes_its_files(command, unbroken):
         metadata = file.metadata()
     assert (metadata["handgrad_format_version"], metadata["step"]) == ("1", "8")
     assert json.loads(metadata["shape"]) == [8, 8, 1]
+
+
+def test_a_classifiers_mistakes_are_framed_in_red():
+    def red(guesses):
+        png = pictures.predictions(np.zeros((2, 8, 8, 1)), ["a", "$b"], guesses)
+        return np.all(np.asarray(Image.open(io.BytesIO(png)))[:-40, :, :3] == (255, 0, 0), -1).sum()
+
+    assert red(["a", "$b"]) == 0 and red(["a", "a"]) > 1000
+
+
+def test_the_legend_of_masks_names_the_classes_that_are_shown(monkeypatch):
+    monkeypatch.setattr(pictures, "_png", lambda figure: figure)
+    truth = np.array([[[-1, 0], [0, 2]]])
+    figure = pictures.segmentations(np.zeros((1, 2, 2, 1)), truth, truth.clip(0), ["0", "7", "9"])
+    assert [axes.get_title() for axes in figure.axes] == ["image", "truth", "prediction"]
+    assert [text.get_text() for text in figure.legends[0].texts] == ["0", "9", "ignored"]
 
 
 def test_one_device_and_four_agree_through_double_gradients_with_an_empty_device(command, tmp_path):
