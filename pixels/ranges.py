@@ -39,7 +39,7 @@ def range_of(values: np.ndarray, recorded: Range | None, is_given: bool, refuses
             fits = fits and not np.any(values % 1)
         trained = f"the training images ran from {black:g} to {white:g}"
     if refuses and not fits:
-        advice = "give black and white as --value-range LOW HIGH (value_range in Python)"
+        advice = "give black and white as --value-range LOW HIGH (or as load_model's value_range)"
         raise ValueError(f"its values run from {low:g} to {high:g}, and {trained}: {advice}")
     return known
 
