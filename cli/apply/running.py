@@ -86,7 +86,7 @@ def progress_bar(total: int | None, unit: str = "image", **more: Any) -> Any:
 
 def say_above(bar: Any, line: str) -> None:
     """tqdm's own way would show a bar whose time has not come, and never end its line."""
-    if bar.disable or bar.format_dict["elapsed"] < _BAR_DELAY:
+    if bar.disable or bar.last_print_t < bar.start_t + _BAR_DELAY:
         print(line, file=sys.stderr)
     else:
         bar.write(line, sys.stderr)
