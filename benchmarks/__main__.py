@@ -10,7 +10,17 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import chart, convolutions, norms_and_losses, pooling, pytorch, shipped, steps, tuning
+from benchmarks import (
+    chart,
+    convolutions,
+    norms_and_losses,
+    pooling,
+    pytorch,
+    shipped,
+    steps,
+    tuning,
+    warping,
+)
 from benchmarks.layers import listed_layers, random_layers, slow_on_cpu_layers
 
 SECTIONS = [
@@ -19,6 +29,7 @@ SECTIONS = [
     "reported",
     "norms",
     "pooling",
+    "warping",
     "steps",
     "models",
     "per-example",
@@ -70,6 +81,9 @@ def main() -> None:
             case "pooling":
                 pooling.against_rivals()
                 pooling.scaling()
+            case "warping":
+                warping.against_rivals()
+                warping.scaling()
             case "steps":
                 steps.against_rivals()
             case "models":

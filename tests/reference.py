@@ -160,3 +160,73 @@ def group_norm(x, groups, scale, bias, dy, mask=True):
     unit, _, (dx, _, _) = batch_norm(rows, np.ones(x.size), np.zeros(x.size), d_unit, real)
     unit, dy = unit.reshape(x.shape), dy * mask
     return (unit * scale + bias) * mask, (dx.reshape(x.shape), (dy * unit).sum(others), dy.sum(others))
+
+
+def _mirrored(place, low, high):
+    """A place between two mirrors, and whether it faces backwards."""
+    if low == high:
+        return np.full_like(place, low), np.zeros(place.shape, bool)
+    flips, rest = np.divmod(np.abs(place - low), high - low)
+    return np.where(flips % 2, high - rest, low + rest), (flips % 2 == 1) != (place < low)
+
+
+def sample_matrices(coordinates, size, method, padding_mode, align_corners, normalised):
+    """Along one axis, `(..., size)`: each cell's weight at each point, and its derivative."""
+    rate = (size - align_corners) / 2 if normalised else 1
+    place = coordinates * rate + (size - 1) / 2 if normalised else coordinates
+    mirrors = (0, size - 1) if align_corners else (-0.5, size - 0.5)
+
+    def padded(place):
+        place, backwards = _mirrored(place, *mirrors) if padding_mode == "reflection" else (place, False)
+        if padding_mode == "zeros":
+            return place, 1
+        return place.clip(0, size - 1), np.where(backwards, -1, 1) * ((place > 0) & (place < size - 1))
+
+    place, sign = (place, 1) if method == "cubic" else padded(place)
+    weights, slopes = np.zeros((2, *place.shape, size))
+    for offset in {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}[method]:
+        cell = (np.round(place) if method == "nearest" else np.floor(place)) + offset
+        distance = (place - cell + 1e-30j) * (-1 if offset > 0 else 1)  # a complex step, for the slope
+        cubic = [1.25, -2.25, 0, 1] if offset in (0, 1) else [-0.75, 3.75, -6, 3]
+        weight = np.polyval({"nearest": [1], "linear": [-1, 1], "cubic": cubic}[method], distance)
+        hit = (padded(cell)[0] if method == "cubic" else cell)[..., None] == np.arange(size)
+        weights += hit * weight.real[..., None]
+        slopes += hit * (weight.imag / 1e-30 * sign * rate)[..., None]
+    return weights, slopes
+
+
+def grid_sample(x, grid, dy, method="linear", padding_mode="zeros", align_corners=False, normalised=True):
+    """y, dx and dgrid, by a dense matrix for each axis."""
+    points, cotangent = grid.reshape(len(x), -1, grid.shape[-1]), dy.reshape(*dy.shape[:2], -1)
+    options = method, padding_mode, align_corners, normalised
+    axes = [sample_matrices(points[..., -1 - a], n, *options) for a, n in enumerate(x.shape[2:])]
+
+    def matrix(sloped=None):
+        total = np.ones((*points.shape[:2], 1))
+        for axis, own in enumerate(axes):
+            total = (total[..., None] * own[axis == sloped][..., None, :]).reshape(*points.shape[:2], -1)
+        return total
+
+    images = x.reshape(*x.shape[:2], -1)
+    dgrid = [((images @ matrix(axis).mT) * cotangent).sum(1) for axis in reversed(range(len(axes)))]
+    y, dx = images @ matrix().mT, cotangent @ matrix()
+    return y.reshape(dy.shape), dx.reshape(x.shape), np.stack(dgrid, -1).reshape(grid.shape)
+
+
+def unfold(x, dy, window, *, stride, padding, dilation):
+    """y and dx, which is the fold of dy."""
+    dy = dy.reshape(*x.shape[:2], *window, *dy.shape[2:])
+    size, y, dx = dy.shape[x.ndim :], np.zeros(dy.shape), np.zeros(x.shape)
+    for (_, *tap), at_x, at_y in _taps(x.shape[2:], window, size, stride, padding, dilation, "zeros"):
+        y[:, :, *tap][at_y] = x[at_x]
+        dx[at_x] += dy[:, :, *tap][at_y]
+    return y.reshape(len(x), -1, *size), dx
+
+
+def max_unpool(y, indices, dx):
+    """x and dy."""
+    x, dy = np.zeros(dx.shape), np.zeros(y.shape)
+    for image in np.ndindex(y.shape[:2]):
+        for cell, place in {cell: place for place, cell in enumerate(indices[image].flat)}.items():
+            x[image].flat[cell], dy[image].flat[place] = y[image].flat[place], dx[image].flat[cell]
+    return x, dy

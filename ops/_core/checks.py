@@ -1,5 +1,6 @@
 """Turns arguments, as people type them, into plain values or into an error that names the cause."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -126,3 +127,9 @@ def require_static(name: str, value: Any) -> None:
 def are_known(*sizes: Any) -> bool:
     """Whether none is symbolic, as under `jax.export`."""
     return not any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def require_numbered(name: str, size: Ints) -> None:
+    """For operators that number an image's cells in int32."""
+    if math.prod(size) > np.iinfo(np.int32).max:
+        raise ValueError(f"{name} must have fewer than 2**31 cells in a channel, got spatial size {size}")

@@ -29,7 +29,7 @@ def parse_mask(value: Any, shape: tuple[Any, ...], spanned: Sequence[Sequence[in
 
 def keep_real(mask: Array | None, array: Array) -> Array:
     """Zeros the masked elements, and so their gradients. A product would let NaN through."""
-    return array if mask is None else jnp.where(mask, array, 0)
+    return array if mask is None else jnp.where(mask, array, np.zeros((), array.dtype))
 
 
 def count_real(mask: Array | None, shape: tuple[Any, ...], axes: Sequence[int], dtype: np.dtype) -> Array:

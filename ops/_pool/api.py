@@ -8,7 +8,8 @@ from jax.typing import ArrayLike
 
 from .._core import checks
 from .._core.checks import Ints, IntsLike
-from .._core.halo import SplitLike, parse_cuts
+from .._core.halo import Cut, SplitLike, parse_cuts
+from .._core.layout import Layout
 from .._core.window import PaddingLike, Window
 from .._methods.context import current_choice
 from .images import parse_images, run
@@ -16,6 +17,7 @@ from .maxima import largest
 from .runs import Axis, Stencil
 from .sums import sum_runs
 from .windows import adaptive, sliding
+from .winners import chosen
 
 OutputSize = int | Sequence[int | None] | None
 
@@ -30,7 +32,8 @@ def max_pool(
     ceil_mode: bool = False,
     layout: str = "channels_first",
     split_over: SplitLike = None,
-) -> Array:
+    return_indices: bool = False,
+) -> Any:
     """The largest value of each window, over 1, 2 or 3 spatial axes.
 
     A tie's whole gradient goes to its first cell. A window that holds a NaN gives NaN.
@@ -44,6 +47,7 @@ def max_pool(
         ceil_mode: Whether to keep a last window that hangs over the end, if it starts inside `x`.
         layout: "channels_first", "channels_last", or spelled out. One example needs that, such as "CHW".
         split_over: As for `conv`.
+        return_indices: Whether to return a pair: the result, and the row-major number of each value's cell.
 
     Returns:
         `x`'s layout and dtype, of size `(size + low + high - dilation*(window-1) - 1) / stride + 1`, rounded
@@ -58,7 +62,7 @@ def max_pool(
     cuts, size = parse_cuts(split_over, x, order)
     moves = _parse_window(window, stride, dilation, padding, len(size))
     axes = sliding(moves, size, checks.as_flag("ceil_mode", ceil_mode))
-    return run(largest, Stencil(axes, current_choice(), "max_pool"), order, x, cuts)
+    return _maxima(Stencil(axes, current_choice(), "max_pool"), order, x, cuts, return_indices)
 
 
 def avg_pool(
@@ -95,8 +99,13 @@ def avg_pool(
 
 
 def adaptive_max_pool(
-    x: ArrayLike, output_size: OutputSize, *, layout: str = "channels_first", split_over: SplitLike = None
-) -> Array:
+    x: ArrayLike,
+    output_size: OutputSize,
+    *,
+    layout: str = "channels_first",
+    split_over: SplitLike = None,
+    return_indices: bool = False,
+) -> Any:
     """`max_pool` with the windows of `adaptive_avg_pool`.
 
     Example:
@@ -107,7 +116,7 @@ def adaptive_max_pool(
     order, _ = parse_images(x, layout, "output_size", output_size)
     cuts, size = parse_cuts(split_over, x, order)
     stencil = Stencil(_parse_adaptive(output_size, size), current_choice(), "adaptive_max_pool")
-    return run(largest, stencil, order, x, cuts)
+    return _maxima(stencil, order, x, cuts, return_indices)
 
 
 def adaptive_avg_pool(
@@ -134,6 +143,15 @@ def adaptive_avg_pool(
     cuts, size = parse_cuts(split_over, x, order)
     stencil = Stencil(_parse_adaptive(output_size, size), current_choice(), "adaptive_avg_pool")
     return run(sum_runs, stencil, order, x, cuts)
+
+
+def _maxima(stencil: Stencil, order: Layout, x: Array, cuts: tuple[Cut, ...], return_indices: Any) -> Any:
+    if not checks.as_flag("return_indices", return_indices):
+        return run(largest, stencil, order, x, cuts)
+    if cuts:
+        raise ValueError("return_indices=True needs whole images: drop split_over")
+    checks.require_numbered("x", order.spatial_size(x.shape))
+    return run(largest, stencil, order, x), run(chosen, stencil, order, x)
 
 
 def _parse_window(window: Any, stride: Any, dilation: Any, padding: Any, rank: int) -> Window:

@@ -17,6 +17,10 @@ class Pool(Case[Stencil]):
 
     title: ClassVar[str]
 
+    @staticmethod
+    def result_type(stencil: Stencil, array: Any) -> Any:
+        return array.update(shape=stencil.result_shape(array.shape), weak_type=False)
+
     @property
     def stencil(self) -> Stencil:
         return self.problem
@@ -32,7 +36,7 @@ class Pool(Case[Stencil]):
     @property
     def shapes(self) -> str:
         source = self.types[0]
-        images = [by(*shape) for shape in (source.shape, self.stencil.result_shape(source.shape))]
+        images = [by(*shape) for shape in (source.shape, self.result_type(self.stencil, source).shape)]
         x, y = reversed(images) if self.stencil.transposed else images
         window = f", window {by(*(axis.kernel for axis in self.sliding))}" if self.sliding else ""
         return f"{source.dtype} {x} to {y}{window}"
@@ -45,10 +49,7 @@ class Pool(Case[Stencil]):
 
 
 def family(name: str, case: type[Pool], plain: Method, rules: Mapping[str, Sequence[Rule]]) -> Family:
-    def result_types(stencil: Stencil, array: Any, *_: Any) -> list[Any]:
-        return [array.update(shape=stencil.result_shape(array.shape), weak_type=False)]
-
-    return Family(name, result_types, case, plain, rules)
+    return Family(name, lambda stencil, array, *_: [case.result_type(stencil, array)], case, plain, rules)
 
 
 def linear(function: Family) -> Callable[..., Array]:

@@ -1,6 +1,7 @@
 """The way in and out for an operator that maps each channel of each image on its own."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -33,8 +34,8 @@ def parse_images(x: Array, layout: Any, name: str, option: Any) -> tuple[Layout,
         )
     if not checks.are_known(*size):
         raise ValueError(
-            f"pooling and resizing need x's spatial size while tracing, got the symbolic {size}: export each "
-            "size on its own, or take a global pool as x.mean or x.max"
+            f"this operator needs x's spatial size while tracing, got the symbolic {size}: export each size "
+            "on its own, or take a global pool as x.mean or x.max"
         )
     require_cells(size)
     return order, size
@@ -50,6 +51,17 @@ def run(operator: Operator, stencil: Stencil, layout: Layout, x: Array, cuts: tu
 
     if cuts:
         return on_parts(compute, cuts, layout, x, joins=joins)
+    return on_whole_images(compute, [image_spec(layout, x)], x)
+
+
+def image_spec(layout: Layout, x: Array) -> PartitionSpec:
+    """The Explicit mesh axes that split x's examples and channels."""
     whole = layout.spatial_size(tuple(range(x.ndim)))
-    spec = PartitionSpec(*(None if axis in whole else names for axis, names in enumerate(spec_of(x))))
-    return on_each_device(compute, [spec], spec, x) if any(spec) else auto_sharded(compute, spec, x)
+    return PartitionSpec(*(None if axis in whole else names for axis, names in enumerate(spec_of(x))))
+
+
+def on_whole_images(compute: Callable[..., Array], specs: Sequence[PartitionSpec], *arrays: Array) -> Array:
+    """The result is split as the first array is."""
+    if any(specs[0]):
+        return on_each_device(compute, list(specs), specs[0], *arrays)
+    return auto_sharded(compute, specs[0], *arrays)

@@ -28,7 +28,7 @@ class Runs:
 
     @property
     def taps(self) -> int:
-        return int(self.count.max())
+        return max(int(self.count.max()), 1)
 
     def for_program(self) -> "Runs":
         return self.formula() if self.formula else self

@@ -23,7 +23,7 @@ MAX_MATRIX_CELLS = 1024
 MAX_WINDOW_CELLS = 256
 
 
-def _by_taps(reader: taps.Reader, stencil: Stencil, x: Array) -> Array:
+def sum_by_taps(reader: taps.Reader, stencil: Stencil, x: Array) -> Array:
     def term(tap: taps.Tap, cells: Array) -> Array:
         cells = cells.astype(zero.dtype)
         return keep_real(tap.inside, cells if tap.weight is None else cells * tap.weight)
@@ -102,12 +102,12 @@ def _plain(pool: Pool, x: Array) -> Array:
         return _divided(_by_whole_axes, pool.stencil, x)
     if pool.sliding and math.prod(axis.kernel for axis in pool.sliding) <= MAX_WINDOW_CELLS:
         return _divided(_by_windows, pool.stencil, x)
-    return _divided(functools.partial(_by_taps, taps.Reader.plain(pool.site)), pool.stencil, x)
+    return _divided(functools.partial(sum_by_taps, taps.Reader.plain(pool.site)), pool.stencil, x)
 
 
 def _hinted_taps(pool: Pool, x: Array) -> Array:
     reader = taps.Reader.hinted(pool.site)
-    return reader.apart(functools.partial(_divided, functools.partial(_by_taps, reader), pool.stencil), x)
+    return reader.apart(functools.partial(_divided, functools.partial(sum_by_taps, reader), pool.stencil), x)
 
 
 def _checked_matrices(pool: Pool, x: Array) -> Array:

@@ -91,7 +91,8 @@ class Pass:
 
         def read(number: Any) -> Any:
             tap = self._locate(listed, number, jax.tree.leaves(identity)[0].dtype)
-            return term(tap, *(_rows(table, tap.cell) for table in tables))
+            cells = lax.broadcast(tap.cell, tables[0].shape[:1])
+            return term(tap, *(rows_at(table, cells) for table in tables))
 
         count = self.taps
         if count <= FUSED_TAPS:
@@ -127,10 +128,9 @@ def _apart(function: Callable[..., Array], *arrays: Array) -> Array:
     return function(*arrays) if is_small else xla.unfused(function, *arrays)
 
 
-def _rows(table: Array, cells: Array) -> Array:
-    """`table[:, cells]`. With the batch as a plain axis of the rows, XLA would transpose them."""
+def rows_at(table: Array, cells: Array) -> Array:
+    """Each example's rows. With the batch as a plain axis of the rows, XLA would transpose them."""
     numbers = lax.GatherDimensionNumbers((2,), (1,), (1,), (0,), (0,))
-    cells = lax.broadcast(cells, table.shape[:1])
     return lax.gather(table, cells, numbers, (1, 1, table.shape[2]), mode="promise_in_bounds")
 
 

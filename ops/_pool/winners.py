@@ -146,3 +146,30 @@ _ROUTE_RULES: dict[str, list[Rule]] = {
     "tpu": [(Method("select", _select_and_scatter, _can_select), always)],
 }
 routed = linear(family("handgrad_route", _Route, _SEARCH, _ROUTE_RULES))
+
+
+class _Choose(Pool):
+    title = "winners"
+
+    @staticmethod
+    def result_type(stencil: Stencil, array: Any) -> Any:
+        return Pool.result_type(stencil, array).update(dtype=np.dtype(np.int32))
+
+    @property
+    def part(self) -> str:
+        return "indices"
+
+
+_CHOOSE_RULES: dict[str, list[Rule]] = {
+    "cpu": [
+        (Method("taps", lambda pool, x: _winners(taps.Reader.hinted(pool.site), pool.stencil, x)), always)
+    ],
+    "gpu": [],
+    "tpu": [],
+}
+_CHOOSE = Method("plain", lambda pool, x: _winners(taps.Reader.plain(pool.site), pool.stencil, x))
+_chosen = family("handgrad_winners", _Choose, _CHOOSE, _CHOOSE_RULES)
+
+
+def chosen(stencil: Stencil, x: Array) -> Array:
+    return _chosen(stencil, lax.stop_gradient(x))[0]

@@ -13,10 +13,8 @@ from .._methods.context import current_choice
 from .._pool.images import parse_images, run
 from .._pool.runs import Stencil
 from .._pool.sums import sum_runs
+from .curves import parse_method
 from .filters import Filter
-
-_METHODS = ("nearest", "nearest_exact", "linear", "cubic")
-_ALIASES = {"nearest-exact": "nearest_exact", "bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
 
 
 def resize(
@@ -48,8 +46,7 @@ def resize(
         >>> ops.resize(jnp.array([[[0.0, 4.0]]]), scale=2, method="linear").tolist()
         [[[0.0, 1.0, 3.0, 4.0]]]
     """
-    method = checks.as_choice("method", method, [*_METHODS, *_ALIASES])
-    method = _ALIASES.get(method, method)
+    method = parse_method(method)
     nearest = method.startswith("nearest")
     x = checks.as_real_array("x", x) if nearest else checks.as_float_array("x", x)
     for name, flag in (("align_corners", align_corners), ("antialias", antialias)):

@@ -5,13 +5,12 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
+from numpy.polynomial import Polynomial
 
 from .._methods.words import listed
 from .._pool.runs import MAX_LISTED, Runs
+from .curves import RADIUS, pieces
 from .tables import compact, transposed
-
-# How many cells a filter reaches on each side.
-_RADIUS = {"linear": 1, "cubic": 2}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Filter:
         return xp.ones(self.outputs, int)
 
     def _tables(self) -> Runs:
-        if self.method not in _RADIUS:
+        if self.method not in RADIUS:
             return Runs(self.inputs, self._nearest(), np.ones(self.outputs, int))
         if self.inputs == self.outputs and (self.method == "linear" or self.antialias or self._spacing == 1):
             ones = np.ones(self.outputs, int)
@@ -77,11 +76,11 @@ class Filter:
         return numbers, periods * cells
 
     def _interpolated(self) -> Runs:
-        (numbers, starts), radius = self._periods(), _RADIUS[self.method]
+        (numbers, starts), radius = self._periods(), RADIUS[self.method]
         centres = numbers * self._spacing if self.align_corners else (numbers + 0.5) * self._spacing - 0.5
         centres = np.maximum(centres, -starts) if self.method == "linear" else centres
         cells = np.floor(centres).astype(int) + np.arange(1 - radius, radius + 1)
-        shares, weights = self._weight(cells - centres, -0.75), np.zeros(cells.shape)
+        shares, weights = _weight(cells - centres, pieces(self.method)), np.zeros(cells.shape)
         cells = np.clip(cells + starts, 0, self.inputs - 1)  # the border cell stands in for those beyond it
         np.add.at(weights, (np.arange(self.outputs)[:, None], cells - cells[:, :1]), shares)
         return Runs(self.inputs, cells[:, 0], cells[:, -1] - cells[:, 0] + 1, weights=weights)
@@ -90,20 +89,18 @@ class Filter:
         """The filter widens with the spacing, and is cut at the border."""
         numbers, starts = self._periods()
         centres, width = (numbers + 0.5) * self._spacing, max(self._spacing, 1)
-        reach = _RADIUS[self.method] * width
+        reach = RADIUS[self.method] * width
         first, end = (
             np.clip(np.floor(centres + to + 0.5).astype(int) + starts, 0, self.inputs)
             for to in (-reach, reach)
         )
         cells = first + np.arange((end - first).max())
-        weights = self._weight((cells - starts + 0.5 - centres) / width, -0.5) * (cells < end)
+        weights = _weight((cells - starts + 0.5 - centres) / width, pieces(self.method, -0.5)) * (cells < end)
         return Runs(
             self.inputs, first[:, 0], (end - first)[:, 0], weights=weights / weights.sum(1, keepdims=True)
         )
 
-    def _weight(self, offset: np.ndarray, slope: float) -> np.ndarray:
-        """A triangle, or Keys' cubic with this slope at a distance of one cell."""
-        d = np.minimum(np.abs(offset), _RADIUS[self.method])
-        if self.method == "linear":
-            return 1 - d
-        return np.where(d < 1, ((slope + 2) * d - (slope + 3)) * d**2 + 1, slope * (d - 1) * (d - 2) ** 2)
+
+def _weight(offset: np.ndarray, curves: list[Polynomial]) -> np.ndarray:
+    d = np.abs(offset)
+    return np.select([d < end for end in range(1, len(curves) + 1)], [curve(d) for curve in curves])

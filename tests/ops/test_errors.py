@@ -32,6 +32,11 @@ avg_pool = functools.partial(ops.avg_pool, x=ones(2, 4, 8, 8), window=2)
 adaptive_max = functools.partial(ops.adaptive_max_pool, x=ones(2, 4, 8, 8), output_size=2)
 adaptive_avg = functools.partial(ops.adaptive_avg_pool, x=ones(2, 4, 8, 8), output_size=2)
 resize = functools.partial(ops.resize, x=ones(2, 4, 8, 8))
+sample = functools.partial(ops.grid_sample, x=ones(2, 4, 8, 8), grid=ones(2, 5, 6, 2))
+affine = functools.partial(ops.affine_grid, theta=ones(2, 2, 3), size=(5, 6))
+unfold = functools.partial(ops.unfold, x=ones(2, 4, 8, 8), window=3)
+refold = functools.partial(ops.fold, patches=ones(2, 18, 6, 6), output_size=8, window=3)
+unpool = functools.partial(ops.max_unpool, y=ones(2, 4, 3), indices=ones(2, 4, 3, dtype=int), output_size=6)
 
 
 def mapped_sync(**options):
@@ -174,6 +179,29 @@ REFUSALS = [
     (resize, {"size": 4, "align_corners": True}, ValueError, "align_corners=True needs method 'linear'"),
     (resize, {"size": 4, "antialias": True}, ValueError, "antialias=True needs method 'linear'"),
     (resize, {"x": ones(2, 4, 8, dtype=int), "size": 4, "method": "linear"}, TypeError, "floating-point"),
+    (sample, {"grid": ones(2, 2, 5, 6)}, ValueError, "grid must have shape (2, H, W, 2) … coordinates last"),
+    (sample, {"grid": ones(1, 5, 6, 2)}, ValueError, "grid must have shape (2, H, W, 2) … got (1, 5, 6, 2)"),
+    (sample, {"grid": ones(2, 5, 2)}, ValueError, "grid must have shape (2, H, W, 2)"),
+    (sample, {"x": ones(2, 4, 8, 8, dtype="uint8")}, TypeError, "x must be floating-point"),
+    (sample, {"padding_mode": "circular"}, ValueError, "padding_mode must be one of 'zeros', 'border'"),
+    (sample, {"method": "area"}, ValueError, "method must be one of 'nearest'"),
+    (sample, {"normalised": "no"}, TypeError, "normalised must be True or False"),
+    (affine, {"theta": ones(2, 3, 3)}, ValueError, "theta must have shape … got (2, 3, 3)"),
+    (affine, {"size": (2, 4, 5, 6)}, ValueError, "size must be spatial only"),
+    (unfold, {"dilation": 4}, ValueError, "window (3, 3) spans (9, 9) cells"),
+    (refold, {"stride": 2}, ValueError, "patches must have spatial size (3, 3) … got shape (2, 18, 6, 6)"),
+    (refold, {"patches": ones(2, 12, 6, 6)}, ValueError, "a multiple of 9 channels"),
+    (
+        refold,
+        {"patches": ones(2, 18, 36), "output_size": (8, 8)},
+        ValueError,
+        "patches must be an image of windows",
+    ),
+    (unpool, {"indices": ones(2, 4, 3)}, TypeError, "indices must be integers, got float32"),
+    (unpool, {"indices": ones(2, 3, 4, dtype=int)}, ValueError, "indices must have y's shape (2, 4, 3)"),
+    (unpool, {"output_size": 1}, ValueError, "indices must name cells of output_size (1,), got 1 to 1"),
+    (unpool, {"output_size": 2**31}, ValueError, "fewer than 2**31 cells"),
+    (max_pool, {"return_indices": "yes"}, TypeError, "return_indices must be True or False"),
     (loss, {"target": ones(3)}, ValueError, "target must … (4, 3), got shape (3,)"),
     (loss, {"weight": ones(4)}, ValueError, "weight must broadcast … (4, 3), got shape (4,)"),
     (loss, {"pos_weight": ones(2, 4, 3)}, ValueError, "pos_weight must broadcast"),

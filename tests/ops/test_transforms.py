@@ -71,6 +71,31 @@ def plain_pools(x, w):
     return 2 * jnp.maximum(pairs[:, :, 0], pairs[:, :, 1]) + pairs.sum(2) + pairs[:, :, 0]
 
 
+def warp(x, theta):
+    grid = ops.affine_grid(jnp.broadcast_to(theta / 2, (x.shape[0], 1, 2)), 3)
+    return ops.grid_sample(x, grid, method="cubic", **LAST)
+
+
+def plain_warp(x, theta):
+    places = theta[0, 0] * jnp.array([-2, 0, 2]) / 3 + theta[0, 1] + 1.5
+    d = jnp.abs(places[:, None] - jnp.arange(4.0)[None])
+    weights = jnp.where(
+        d < 1, (1.25 * d - 2.25) * d**2 + 1, jnp.where(d < 2, -0.75 * (d - 1) * (d - 2) ** 2, 0)
+    )
+    return jnp.einsum("pq,nqc->npc", weights, x)
+
+
+def unpool_and_refold(x, w):
+    placed = ops.max_unpool(*ops.max_pool(x * w[None, None], 2, return_indices=True, **LAST), 4, **LAST)
+    return ops.fold(ops.unfold(placed, 2, **LAST), 4, 2, **LAST)
+
+
+def plain_unpool(x, w):
+    pairs = (x * w[None, None]).reshape(len(x), 2, 2, 2)
+    placed = jnp.where(pairs == pairs.max(2, keepdims=True), pairs, 0).reshape(x.shape)
+    return placed * jnp.array([1.0, 2, 2, 1])[None, :, None]
+
+
 def standardised(x, axes):
     return (x - x.mean(axes, keepdims=True)) / jnp.sqrt(x.var(axes, keepdims=True) + 1e-5)
 
@@ -98,6 +123,8 @@ OPERATORS = {
         ((4, 3, 2), (2,)),
     ),
     "pools and resize": Operator(pools_and_resize, plain_pools, ((4, 4, 2), (2,))),
+    "affine_grid, grid_sample": Operator(warp, plain_warp, ((4, 4, 2), (1, 2))),
+    "max_unpool, unfold, fold": Operator(unpool_and_refold, plain_unpool, ((4, 4, 2), (2,))),
     "conv_batch_norm": Operator(
         lambda x, w: ops.conv_batch_norm(
             x, w, w[0, 0], w[0, 1], training=True, layout="NLC", kernel_layout="LIO"

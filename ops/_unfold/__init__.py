@@ -1,0 +1,1 @@
+"""Windows as channels, and back."""

@@ -1,0 +1,133 @@
+"""The cells around each point, and their weights: PyTorch's rules."""
+
+import dataclasses
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.polynomial import Polynomial
+
+from .._core.checks import Ints
+from .._resize.curves import RADIUS, pieces
+
+# A vector at each point, by the image's axes. Those along which it is zero may be left out.
+Direction = dict[int, Any]
+
+
+class Neighbour(NamedTuple):
+    """One value per point."""
+
+    cell: Array  # in row-major order, and always one of the image's
+    is_real: Array  # or else it is padding, or the point is NaN
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    size: Ints
+    method: str
+    padding_mode: str
+    align_corners: bool
+    normalised: bool
+
+    @property
+    def taps(self) -> int:
+        """A point's neighbours along one axis."""
+        return 1 if self.method == "nearest" else 2 * RADIUS[self.method]
+
+
+class Points:
+    """A grid `(..., rank)`, laid over an image. Neighbours and their weights come in the same order."""
+
+    def __init__(self, sampler: Sampler, grid: Array) -> None:
+        self._axes = [_Axis(sampler, n, grid[..., -1 - axis]) for axis, n in enumerate(sampler.size)]
+        self.is_nan = functools.reduce(operator.or_, (axis.is_nan for axis in self._axes))
+        self.is_beyond = functools.reduce(operator.or_, (axis.is_beyond for axis in self._axes))
+
+    def neighbours(self) -> Iterator[Neighbour]:
+        for parts in itertools.product(*(axis.neighbours() for axis in self._axes)):
+            cell, is_real = parts[0]
+            for part, axis in zip(parts[1:], self._axes[1:]):
+                cell, is_real = cell * axis.cells + part.cell, is_real & part.is_real
+            yield Neighbour(cell, is_real)
+
+    def weights(self, directions: Sequence[Direction] = ()) -> list[Any]:
+        """Or their derivatives, once along each direction. A weight has one factor for each axis."""
+        terms = []
+        for chosen in itertools.product(*directions):
+            lengths = [direction[axis] for direction, axis in zip(directions, chosen)]
+            factors = (axis.weights(chosen.count(number)) for number, axis in enumerate(self._axes))
+            terms.append([math.prod([*lengths, *each]) for each in itertools.product(*factors)])
+        return [sum(each) for each in zip(*terms)]
+
+
+class _Axis:
+    def __init__(self, sampler: Sampler, cells: int, coordinate: Array) -> None:
+        self.cells, self._sampler, self.is_nan = cells, sampler, jnp.isnan(coordinate)
+        self._length = cells - sampler.align_corners  # from one end of the image to the other
+        self._start = 0 if sampler.align_corners else -0.5
+        self._rate: Any = self._length / 2 if sampler.normalised else 1  # of the place, by the coordinate
+        place = (coordinate + 1) * self._rate + self._start if sampler.normalised else coordinate
+        place = self._nearby(jnp.where(self.is_nan, 0, place) if self._rate else jnp.zeros_like(place))
+        if sampler.method != "cubic":  # which pads each of its cells instead
+            place = self._padded(place)
+        whole = jnp.round(place) if sampler.method == "nearest" else jnp.floor(place)
+        self._whole, self._fraction = whole.astype(np.int32), place - whole
+        radius = RADIUS.get(sampler.method, 1)
+        self._offsets = range(1 - radius, radius + (sampler.method != "nearest"))
+        # Here a cell has a slope but no weight, and zero times its NaN would be NaN.
+        self.is_beyond = (place <= -radius) & (sampler.padding_mode == "zeros")
+
+    def neighbours(self) -> Iterator[Neighbour]:
+        mode = self._sampler.padding_mode if self._sampler.method == "cubic" else "zeros"
+        for cell in (self._whole + offset for offset in self._offsets):
+            if mode == "reflection":
+                cell = cell % max(2 * self._length, 1)
+                cell = jnp.minimum(cell, 2 * self._length - (not self._sampler.align_corners) - cell)
+            inside = jnp.clip(cell, 0, self.cells - 1)
+            yield Neighbour(inside, ~self.is_nan & ((cell == inside) | (mode != "zeros")))
+
+    def weights(self, order: int) -> Iterator[Array]:
+        """Each neighbour's weight, or that derivative of it by the coordinate."""
+        for offset in self._offsets:
+            highest, *others = _coefficients(self._sampler.method, offset, order)
+            weight = jnp.full_like(self._fraction, highest)
+            for coefficient in others:
+                weight = weight * self._fraction + coefficient
+            yield weight * self._rate**order if order else weight
+
+    def _nearby(self, place: Array) -> Array:
+        """A place that reads the same cells, and whose number fits an integer."""
+        clipped = jnp.clip(place, -3, self.cells + 2)
+        if self._sampler.padding_mode != "reflection":
+            return clipped
+        is_finite = jnp.isfinite(place)
+        self._rate = self._rate * is_finite.astype(place.dtype)
+        period = np.asarray(max(2 * self._length, 1), place.dtype)
+        return jnp.where(is_finite, lax.rem(place, period), jnp.clip(place, 0, self.cells - 1))
+
+    def _padded(self, place: Array) -> Array:
+        """Moves a place into the image. On the border, it has no slope."""
+        if self._sampler.padding_mode == "zeros":
+            return place
+        if self._sampler.padding_mode == "reflection":
+            for mirror, side in ((self._start, -1), (self._start + self._length, 1), (self._start, -1)):
+                is_past = side * (place - mirror) > 0
+                place = jnp.where(is_past, 2 * mirror - place, place)
+                self._rate = jnp.where(is_past, -self._rate, self._rate)
+        self._rate = self._rate * ((place > 0) & (place < self.cells - 1)).astype(place.dtype)
+        return jnp.clip(place, 0, self.cells - 1)
+
+
+@functools.cache
+def _coefficients(method: str, offset: int, order: int) -> list[float]:
+    """From the highest down, of a derivative of a neighbour's weight as a polynomial in the fraction."""
+    if method == "nearest":
+        return [float(order == 0)]
+    distance = Polynomial([offset, -1] if offset > 0 else [-offset, 1])
+    return pieces(method)[int(distance(0.5))](distance).deriv(order).coef[::-1].tolist()
