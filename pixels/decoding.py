@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import math
 import os
@@ -37,7 +38,6 @@ class Picture(NamedTuple):
     size: tuple[int, ...]  # the height and width that the file declares, after a volume's depth
     is_lossy: bool = False
     has_more_frames: bool = False
-    lost_its_palette: bool = False
 
     @property
     def values(self) -> np.ndarray:
@@ -121,6 +121,8 @@ def needs_vips(image: ImageFile) -> bool:
         if not is_unsigned:
             raise RefusedError("zero is white in it, and its type has no black: save it with zero as black")
         return True
+    if bits > 8 and not is_unsigned:  # it swaps the bytes that libtiff has already put in order
+        return getattr(tags, "prefix", None) == b"MM" and image.info["compression"] != "raw"
     return (bits, is_unsigned) in ((8, False), (32, True)) or (bits > 8 and image.mode.startswith("RGB"))
 
 
@@ -172,7 +174,8 @@ def _upright(image: Image, size: tuple[int, int]) -> Picture:
         image = image.transpose(Image.Transpose(_TRANSPOSES[orientation]))
     except Exception:  # no orientation, or none that can be read
         orientation = 1
-    pixels = np.atleast_3d(np.asarray(image)) if image.mode.startswith(("I", "F")) else image
+    dtype = np.uint16 if (image.format, image.mode) == ("PPM", "I") else None  # Pillow widens it to int32
+    pixels = np.atleast_3d(np.asarray(image, dtype)) if image.mode.startswith(("I", "F")) else image
     return Picture(pixels, size if orientation > 4 else size[::-1], is_lossy)
 
 
@@ -180,6 +183,9 @@ def _vips_picture(file: IO[bytes], header: Image | None, failure: Exception | No
     from PIL import Image
 
     (values,), facts = _vips_frames(file, failure)
+    if "palette" in facts and facts["vips-loader"].startswith("png"):
+        image = _bare_png(file)  # libvips gives colours, but a mask's classes are the indices
+        return _upright(image, image.size)
     if header and header.format == "TIFF":
         values = values[..., : len(header.getbands())]  # Pillow knows whether a fourth band is alpha
     (height, width, bands), is_cmyk = values.shape, facts["interpretation"] == "cmyk"
@@ -188,7 +194,24 @@ def _vips_picture(file: IO[bytes], header: Image | None, failure: Exception | No
         mode = "CMYK" if is_cmyk else ("L", "LA", "RGB", "RGBA")[bands - 1]
         pixels = Image.frombytes(mode, (width, height), values.tobytes())
     is_lossy = facts["vips-loader"].startswith("jpeg")
-    return Picture(pixels, (height, width), is_lossy, facts.get("n-pages", 1) > 1, "palette" in facts)
+    return Picture(pixels, (height, width), is_lossy, facts.get("n-pages", 1) > 1)
+
+
+def _bare_png(file: IO[bytes]) -> Image:
+    """Without the metadata that Pillow trips on."""
+    from PIL import Image, PngImagePlugin
+
+    file.seek(0)
+    bare, chunks, kind = io.BytesIO(), PngImagePlugin.ChunkStream(file), b""
+    bare.write(file.read(8))
+    while kind != b"IEND":
+        kind, _, length = chunks.read()
+        content = file.read(length + 4)[:length]  # its checksum is made anew
+        if kind in (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT", b"IEND"):
+            PngImagePlugin.putchunk(bare, kind, content)
+    image = Image.open(bare, formats=["PNG"])
+    image.load()
+    return image
 
 
 def _vips_volume(file: IO[bytes]) -> np.ndarray:

@@ -35,7 +35,7 @@ def range_of(values: np.ndarray, recorded: Range | None, is_given: bool, refuses
         fits = abs(values.mean(dtype=float) - (black + white) / 2) <= white - black
         if known == BYTES:  # noise and filters overshoot, but not in a type that has no values below 0
             fits = fits and low >= -high / 4 and high <= (255 if kind == "u" else 511)
-        if kind == "f" and black >= 0 and white >= 255 and high < 4:  # fractions, or a very dark image?
+        if kind == "f" and black >= 0 and white >= 128 and high < 4:  # fractions, or a very dark image?
             fits = fits and not np.any(values % 1)
         trained = f"the training images ran from {black:g} to {white:g}"
     if refuses and not fits:

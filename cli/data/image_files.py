@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFile, PngImagePlugin, TiffImagePlugin
+from PIL import Image, ImageFile, TiffImagePlugin
 
 from ...models._layers import Shape
 from ...pixels import colours, decoding
@@ -19,8 +19,6 @@ _ENDINGS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82", "
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS takes its place
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg)ImagePlugin")  # of metadata
-# Editors add megabytes of text to a PNG, and only Pillow gives a mask's palette indices.
-PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 
 class Header(NamedTuple):
@@ -73,7 +71,11 @@ def describe(path: Path) -> tuple[Shape, bool]:
     """The upright `(height, width)`, and whether the image has colour."""
     with naming(path):
         picture = decoding.open_picture(path, 1)
-    return picture.size, picture.values.shape[-1] >= 3 and not _has_grey_palette(picture.pixels)
+    values = picture.values
+    # Pillow takes 16-bit grey with alpha for colour, so the runs stored on such PNGs have three channels.
+    if (values.shape[-1], values.dtype, path.suffix.lower()) == (2, np.uint16, ".png"):
+        return picture.size, True
+    return picture.size, values.shape[-1] >= 3 and not _has_grey_palette(picture.pixels)
 
 
 class Mask(NamedTuple):
@@ -88,20 +90,13 @@ class Mask(NamedTuple):
 def read_mask(path: Path) -> Mask:
     with naming(path):
         picture = decoding.open_picture(path)
-    if (
-        isinstance(image := picture.pixels, Image.Image)
-        and image.mode == "P"
-        and not _has_grey_palette(image)
-    ):
+    image = picture.pixels
+    if isinstance(image, Image.Image) and image.mode == "P" and not _has_grey_palette(image):
         return Mask(np.asarray(image), from_colours(np.resize(image.getpalette() or [], (256, 3))))
     values = picture.values
     flat, alpha = colours.without_alpha(values), colours.opacity(values, WORDS)
     if flat.shape[-1] > 3:
         raise DataError(path, f"has {flat.shape[-1]} channels, but a mask is grey or RGB")
-    if picture.lost_its_palette and np.ptp(flat, axis=-1).any():
-        raise DataError(
-            path, "its metadata is damaged, so its palette's indices cannot be read: save it anew"
-        )
     if flat.shape[-1] == 3 and flat.dtype != np.uint8:
         is_fraction = flat.dtype.kind == "f" and flat.max() <= 1
         flat = colours.flatten(flat, UNIT if is_fraction else BYTES if flat.max() < 256 else WORDS)

@@ -12,7 +12,6 @@ from data_files import IMAGES, LABELS, MASKS, PIXELS, chunk, examples, png16, sa
 from handgrad.cli.data.image_files import read_mask
 from handgrad.cli.data.sources import open_dataset
 from handgrad.cli.data.summary import summary
-from handgrad.cli.errors import DataError
 from handgrad.models._hub_configs import timm_recipe
 from handgrad.pixels.colours import flatten
 from handgrad.pixels.decoding import open_picture, open_volume
@@ -52,6 +51,8 @@ def test_12_bits_with_alpha_read_as_they_do_without(tmp_path, resizing, opaque, 
         (RGB / np.float32(255), {}, None),
         (GREY.astype(np.int8), {}, None),
         (GREY * np.uint32(2**24), {}, None),
+        (GREY * np.int16(-9), {"byteorder": ">", "compression": "zlib"}, None),
+        (GREY / np.float32(9), {"byteorder": ">", "compression": "zlib"}, None),
         (~(GREY * np.uint16(257)), {"photometric": "miniswhite"}, GREY * np.uint16(257)),
         (PIXELS[:3] * np.uint16(9), {"photometric": "rgb", "planarconfig": "separate"}, RGB * np.uint16(9)),
         (RGBA * np.uint16(9), {"extrasamples": ["unspecified"]}, RGB * np.uint16(9)),
@@ -80,13 +81,25 @@ def test_a_tiff_that_is_not_read_gets_the_true_cause(tmp_path, values, options, 
         open_picture(tiff(tmp_path / "a.tif", values, **options))
 
 
-def test_a_palette_mask_with_bad_metadata_keeps_its_indices_or_is_refused(tmp_path):
+def test_a_palette_mask_with_bad_metadata_keeps_its_indices(tmp_path):
     mask = with_palette(GREY % 3, [(0, 0, 0), (200, 0, 0), (0, 0, 200)])
     path = save(tmp_path / "a.png", mask, icc_profile=bytes(2_000_000))
     np.testing.assert_array_equal(read_mask(path).values, GREY % 3)
     path.write_bytes(path.read_bytes()[:33] + chunk(b"pHYs", b"1") + path.read_bytes()[33:])
-    with pytest.raises(DataError, match="metadata is damaged"):
-        read_mask(path)
+    np.testing.assert_array_equal(read_mask(path).values, GREY % 3)
+
+
+def test_a_dark_16_bit_pgm_is_refused_as_its_array_is(tmp_path):
+    (path := tmp_path / "a.pgm").write_bytes(b"P5 12 8 65535\n" + (GREY % 2).repeat(2).tobytes())
+    with pytest.raises(ValueError, match="from 0 to 257"):
+        recipe()(path)
+
+
+def test_16_bit_grey_with_alpha_keeps_the_channels_of_stored_runs(tmp_path):
+    for name in "ab":
+        png16(tmp_path / f"{name}.png", RGBA[..., :2] * np.uint16(257))
+    data = open_dataset(tmp_path, IMAGES)
+    assert data.shape[-1] == 3 and data.notes.rereadings
 
 
 def test_transparency_is_laid_on_its_ground_as_pillow_lays_it():
@@ -150,6 +163,7 @@ def test_a_pillow_image_that_is_not_loaded_is_read_at_its_files_depth(tmp_path, 
         ((0, 255), GREY / GREY.max() * 1.02, None),
         ((0, 255), GREY / 250 - 0.02, None),
         ((0, 4095), GREY / 255, None),
+        ((2, 251), GREY / 255, None),
         ((0, 4095), GREY * np.uint16(257), None),
         ((0, 20), GREY, None),
     ],
