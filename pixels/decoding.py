@@ -7,10 +7,10 @@ import logging
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -26,7 +26,8 @@ SUFFIXES = tuple(f".{name}" for name in "bmp gif jfif jpeg jpg pbm pgm png ppm t
 # For those suffixes only these decoders run, whatever the content claims: some others start programs.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _VIPS_LOADERS = {b"\xff\xd8": "jpegload", b"\x89P": "pngload", b"II": "tiffload", b"MM": "tiffload"}
-_BITS, _PHOTOMETRIC, _DESCRIPTION, _ORIENTATION, _SAMPLE_FORMAT = 258, 262, 270, 274, 339  # TIFF's tags
+_BITS, _PHOTOMETRIC, _DESCRIPTION, _ORIENTATION = 258, 262, 270, 274  # TIFF's tags
+_BANDS, _PLANAR, _SAMPLE_FORMAT = 277, 284, 339
 _TRANSPOSES = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # EXIF's orientation to Pillow's `Transpose`
 _NO_VOLUME = "is one picture, but the model takes volumes: give a TIFF stack or an array"
 
@@ -117,6 +118,8 @@ def needs_vips(image: ImageFile) -> bool:
         return ";16" in str(image.tile[0].args) and image.mode.startswith("RGB")
     tags = getattr(image, "tag_v2", {})
     bits, is_unsigned = tags.get(_BITS, [8])[0], tags.get(_SAMPLE_FORMAT, [1])[0] == 1
+    if tags.get(_BANDS, 1) > len(image.getbands()):
+        _refuse_grey_planes(tags)
     if bits > 8 and tags.get(_PHOTOMETRIC) == 0:
         if not is_unsigned:
             raise RefusedError("zero is white in it, and its type has no black: save it with zero as black")
@@ -124,6 +127,12 @@ def needs_vips(image: ImageFile) -> bool:
     if bits > 8 and not is_unsigned:  # it swaps the bytes that libtiff has already put in order
         return getattr(tags, "prefix", None) == b"MM" and image.info["compression"] != "raw"
     return (bits, is_unsigned) in ((8, False), (32, True)) or (bits > 8 and image.mode.startswith("RGB"))
+
+
+def _refuse_grey_planes(tags: Mapping[int, Any]) -> None:
+    """Pillow reads only the first of them, and libvips scrambles them."""
+    if tags.get(_PLANAR) == 2 and tags.get(_PHOTOMETRIC) in (0, 1) and tags.get(_BANDS, 1) > 1:
+        raise RefusedError("its grey bands lie in separate planes, which are not read: save it interleaved")
 
 
 def _is_unread(image: Image) -> bool:
@@ -223,7 +232,7 @@ def _vips_volume(file: IO[bytes]) -> np.ndarray:
 def _vips_frames(file: IO[bytes], failure: Exception | None = None, **pages: int) -> tuple[np.ndarray, dict]:
     """`(frames, H, W, C)`, and what libvips says of them. `failure` is Pillow's, if it has tried."""
     import pyvips
-    from PIL import UnidentifiedImageError
+    from PIL import TiffImagePlugin, UnidentifiedImageError
 
     pyvips.cache_set_max(0)  # or it would hold on to the last hundred files
     logging.getLogger("pyvips").setLevel(logging.ERROR)  # it warns of the metadata that it passes over
@@ -234,6 +243,11 @@ def _vips_frames(file: IO[bytes], failure: Exception | None = None, **pages: int
         raise ValueError(f"it is not a {', '.join(FORMATS)} file" if is_unknown else str(failure))
     try:
         image = getattr(pyvips.Image, f"{loader}_buffer")(content, fail_on="error", memory=True, **pages)
+        if loader == "tiffload" and image.bands > 1:
+            tags = TiffImagePlugin.ImageFileDirectory_v2(content[: 16 if content[2] == 43 else 8])  # BigTIFF
+            file.seek(tags.next)
+            tags.load(file)
+            _refuse_grey_planes(tags)
         height = image.get_page_height()
         _require_size(*[image.height // height] * bool(pages), height, image.width)
         fields = {"interpretation", "vips-loader", "n-pages", "palette"}.intersection(image.get_fields())

@@ -74,6 +74,9 @@ def test_tiffs_give_their_true_values(tmp_path, values, options, expected):
         (GREY / 255, {}, "^its values have 64 bits"),
         (GREY / np.float32(255), {"photometric": "miniswhite"}, "^zero is white"),
         (RGB * np.uint16(9), {"compression": "lzma"}, "^LZMA compression"),
+        (PIXELS[:5] * np.uint16(9), {"planarconfig": "separate"}, "^its grey bands"),
+        (PIXELS[:2], {"planarconfig": "separate", "compression": "zlib"}, "^its grey bands"),
+        (PIXELS[:2] / np.float16(9), {"planarconfig": "separate", "bigtiff": True}, "^its grey bands"),
     ],
 )
 def test_a_tiff_that_is_not_read_gets_the_true_cause(tmp_path, values, options, cause):
