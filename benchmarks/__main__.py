@@ -2,19 +2,17 @@
 
 import argparse
 import os
-import platform
 import random
-import re
-import sys
-from pathlib import Path
 
 import jax
 
 from benchmarks import (
     chart,
     convolutions,
+    earnings,
     norms_and_losses,
     pooling,
+    published,
     pytorch,
     shipped,
     steps,
@@ -22,11 +20,14 @@ from benchmarks import (
     warping,
 )
 from benchmarks.layers import listed_layers, random_layers, slow_on_cpu_layers
+from handgrad.ops._methods.plan import device_kind
 
 SECTIONS = [
     "listed",
     "random",
     "reported",
+    "published",
+    "methods",
     "norms",
     "pooling",
     "warping",
@@ -41,14 +42,6 @@ SECTIONS = [
 SAMPLE = {"resnet_3x3_early", "resnet_1x1", "dcgan_down", "mobilenet_depthwise", "unet_3d", "dcgan_up"}
 
 
-def _processor() -> str:
-    if (device := jax.devices()[0]).platform != "cpu":
-        return device.device_kind
-    description = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
-    name = re.search(r"model name\s*: (.*)", description)
-    return f"{name[1] if name else platform.machine()}{' with AVX-512' * ('avx512f' in description)}"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
@@ -60,7 +53,7 @@ def main() -> None:
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"unknown sections {sorted(unknown)}: choose from {SECTIONS}")
     rival = f"PyTorch {pytorch.torch.__version__}" if pytorch.AVAILABLE else "no PyTorch for this device"
-    print(f"JAX {jax.__version__} on {_processor()}, {os.cpu_count()} cores; {rival}")
+    print(f"JAX {jax.__version__} on {device_kind()}, {os.cpu_count()} cores; {rival}")
 
     listed = listed_layers()
     sample = [layer for layer in listed if layer.name in SAMPLE]
@@ -76,6 +69,10 @@ def main() -> None:
                 )
             case "reported":
                 convolutions.against_rivals("Layers that users report as slow", slow_on_cpu_layers())
+            case "published":
+                published.against_rivals(arguments.seed)
+            case "methods":
+                earnings.without_each()
             case "norms":
                 norms_and_losses.against_rivals()
             case "pooling":

@@ -28,7 +28,7 @@ class Case(NamedTuple):
 
 
 def rows(small: bool) -> Iterator[tuple[str, Callable[[], list[str]]]]:
-    cases = dict(_convolutions()) | dict(_norms()) | dict(_images()) | dict(_losses())
+    cases = dict(_convolutions()) | dict(_norms()) | dict(_images()) | dict(_warps()) | dict(_losses())
     first_of_each = {name.partition(",")[0]: name for name in reversed(cases)}.values()
     for name, case in cases.items():
         if not small or name in first_of_each:
@@ -211,3 +211,19 @@ def _images() -> Iterator[tuple[str, Case]]:
         Case(lambda x, *a: ops.group_norm(x, 4, *a), functools.partial(of_groups, 4), shapes, 1e4),
     )
     yield "instance_norm", Case(ops.instance_norm, functools.partial(of_groups, 8), shapes, 1e4)
+
+
+def _warps() -> Iterator[tuple[str, Case]]:
+    shape, options = (2, 8, 11, 14), {"stride": [2, 1], "padding": [(1, 1)] * 2, "dilation": [1, 2]}
+    for method in ("linear", "cubic"):
+        operator, expected = (
+            functools.partial(f, method=method) for f in (ops.grid_sample, reference.grid_sample)
+        )
+        yield f"grid_sample, {method}", Case(operator, expected, [shape, (2, 9, 7, 2)])
+    operator, expected = (
+        functools.partial(f, window=(3, 3), **options) for f in (ops.unfold, reference.unfold)
+    )
+    yield "unfold and its gradient", Case(operator, expected, [shape])
+    indices = np.random.default_rng(0).integers(100, size=shape, dtype=np.int32)
+    operator = functools.partial(ops.max_unpool, indices=indices, output_size=10)
+    yield "max_unpool", Case(operator, lambda y, dx: reference.max_unpool(y, indices, dx), [shape])

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import jax
 
+from benchmarks import warping
 from benchmarks.layers import BATCH_FACTOR, Layer, listed_layers, random_layers, reported_layers, small_layers
 from benchmarks.libraries import ChannelsFirst, Flax, Handgrad
 from benchmarks.networks import BLOCKS, LARGE_NETWORKS
@@ -18,26 +19,27 @@ from . import work
 from .chips import CHIPS, counts_for
 from .counts import Counts
 
-SECTIONS = ["listed", "small", "random", "channels-first", "blocks", "pooling", "steps"]
+SECTIONS = ["listed", "small", "random", "channels-first", "blocks", "pooling", "warping", "steps"]
 
 
 class Comparison(Table):
-    """A row per program: its main cost, that and its scratch over the rival's, and both programs' counts."""
+    """A row per program: its estimated time, its costs over the rival's, and both programs' counts."""
 
     def __init__(self, chip: str, title: str, rival: str, *more: str) -> None:
-        self.cost, unit = ("megacycles", "Mcycles") if chip == "tpu" else ("megabytes", "MB moved")
+        self.cost, unit = ("megacycles", "Mcycles") if chip == "tpu" else ("microseconds", "modelled µs")
         self.counted = ["collectives", "loops", "branches"]
-        self.counted += [] if chip == "tpu" else ["cudnn_calls", "zero_fills"]
-        ratios = [f"{name} / {rival}" for name in ("cost", *more, "scratch", "kernels")]
+        self.counted += [] if chip == "tpu" else ["cudnn_calls", "zero_fills", "narrow_megabytes"]
+        ratios = [f"{name} / {rival}" for name in ("time", *more, "bytes", "scratch", "kernels")]
         super().__init__(
             title, [unit, *ratios, *(f"{name.replace('_', ' ')}, {rival}'s" for name in self.counted)]
         )
 
     def compare(self, name: str, ours: Counts, rival: Counts, *more: Counts) -> None:
-        costs = [getattr(counts, self.cost) / getattr(rival, self.cost) for counts in (ours, *more)]
+        times = [getattr(counts, self.cost) / getattr(rival, self.cost) for counts in (ours, *more)]
         scratch = (ours.scratch_megabytes + 0.1) / (rival.scratch_megabytes + 0.1)  # either may have none
-        pairs = [f"{getattr(ours, name)}, {getattr(rival, name)}" for name in self.counted]
-        self.add(name, getattr(ours, self.cost), *costs, scratch, ours.kernels / rival.kernels, *pairs)
+        ratios = *times, ours.megabytes / rival.megabytes, scratch, ours.kernels / rival.kernels
+        pairs = [f"{getattr(ours, name):.0f}, {getattr(rival, name):.0f}" for name in self.counted]
+        self.add(name, getattr(ours, self.cost), *ratios, *pairs)
 
 
 def layers(chip: str, title: str, cases: Sequence[Layer], channels_last: bool = True) -> None:
@@ -67,6 +69,16 @@ def pooling(chip: str) -> None:
         x = jax.ShapeDtypeStruct(use.shape, "bfloat16")
         ways = (functools.partial(with_gradient, function) for function in (use.ours, use.stock))
         table.compare(name, *(counts_for(chip, way, x, jax.eval_shape(use.ours, x)) for way in ways))
+    table.summarise()
+
+
+def warps(chip: str) -> None:
+    table = Comparison(chip, "Sampling, unfolding and unpooling, in float32", "stock")
+    for name, use in (warping.SAMPLING | warping.WINDOWS).items():
+        ways, arrays = (use.ours, use.stock), warping.operands(use)
+        table.compare(
+            name, *(counts_for(chip, functools.partial(warping.with_gradients, f), *arrays) for f in ways)
+        )
     table.summarise()
 
 
@@ -104,6 +116,8 @@ def main() -> None:
                 blocks(chip)
             case "pooling":
                 pooling(chip)
+            case "warping":
+                warps(chip)
             case "steps":
                 steps(chip)
 

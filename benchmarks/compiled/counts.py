@@ -3,18 +3,23 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterator
+import statistics
+from collections.abc import Iterator, Mapping
 
 # These run nothing.
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all"}
 _COLLECTIVE = re.compile(r"(all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(-start)?$")
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(?:,|$)(.*)")
 _ARRAY = re.compile(r"\b(pred|[a-z]+?(\d+)\w*)\[([\d,]*)\]")
+# An H100's rates, per microsecond. In float32, its products run at half that of 16 bits.
+_OPERATIONS, _BYTES, _LAUNCH_MICROSECONDS = 790e6, 3e6, 2
 
 
 @dataclasses.dataclass
 class Counts:
     megabytes: float = 0  # of every kernel's operands and results
+    microseconds: float = 0  # a GPU's, by `_microseconds`
+    narrow_megabytes: float = 0  # of the kernels that load under four bytes at a time
     kernels: int = 0
     cudnn_calls: int = 0
     megacycles: float = 0  # the TPU compiler's estimate
@@ -34,10 +39,12 @@ class Instruction:
     attributes: str
 
 
-def count(text: str, scratch_bytes: int) -> Counts:
+def count(text: str, scratch_bytes: int, load_widths: Mapping[str, float]) -> Counts:
     counts, computations = Counts(scratch_megabytes=scratch_bytes / 1e6), parse(text)
+    types = {each.name: each.result for body in computations.values() for each in body}
     for instruction, size in executed(computations):
-        operation = instruction.operation
+        operation, fused = instruction.operation, re.search(r"calls=%([\w.-]+)", instruction.attributes)
+        body = computations[fused[1]] if fused else [instruction]
         counts.loops += operation == "while"
         counts.branches += operation == "conditional"
         counts.collectives += bool(_COLLECTIVE.match(operation))
@@ -47,8 +54,11 @@ def count(text: str, scratch_bytes: int) -> Counts:
         if operation != "conditional" and not operation.endswith("-done"):
             counts.kernels += 1
             counts.megabytes += size / 1e6
-        fused = re.search(r"calls=%([\w.-]+)", instruction.attributes)
-        counts.zero_fills += any(map(_fills_zeros, computations[fused[1]] if fused else [instruction]))
+            counts.microseconds += _microseconds(instruction, size, body, types)
+            counts.narrow_megabytes += (
+                size / 1e6 * (load_widths.get(re.sub(r"\W", "_", instruction.name), 4) < 4)
+            )
+        counts.zero_fills += any(map(_fills_zeros, body))
     return counts
 
 
@@ -79,6 +89,49 @@ def executed(
         inner = r"(?:branch_computations=\{[^}]*|true_computation=|body=)%([\w.-]+)"
         if called := re.search(inner, instruction.attributes):
             yield from executed(computations, called[1])
+
+
+def load_widths(ptx: str) -> dict[str, float]:
+    """For each kernel, the mean bytes of its instructions that load from memory."""
+    widths = {}
+    for name, code in re.findall(r"\.entry (\w+)(.*?)(?=\.entry |\Z)", ptx, re.DOTALL):
+        if loads := re.findall(r"ld\.global[\w.:]*?(?:\.v(\d))?\.[a-z](\d+)\s", code):
+            widths[name] = statistics.fmean(int(lanes or 1) * int(bits) / 8 for lanes, bits in loads)
+    return widths
+
+
+def _microseconds(kernel: Instruction, size: int, body: list[Instruction], types: Mapping[str, str]) -> float:
+    """XLA's estimate. It has none of use for products, which take their arithmetic's time or their bytes'."""
+    arithmetic = sum(_arithmetic_microseconds(each, types) for each in body)
+    modelled = re.search(r'"exec_time_us":([\d.e+-]+)', kernel.attributes)
+    return _LAUNCH_MICROSECONDS + (
+        float(modelled[1]) if modelled and not arithmetic else max(arithmetic, size / _BYTES)
+    )
+
+
+def _arithmetic_microseconds(instruction: Instruction, types: Mapping[str, str]) -> float:
+    attributes, is_call = instruction.attributes, instruction.operation == "custom-call"
+    if not (
+        instruction.operation in ("dot", "convolution")
+        or (is_call and re.search("__cublas|__cudnn", attributes))
+    ):
+        return 0
+    arrays = [
+        _ARRAY.findall(each)[0]
+        for each in (*(types[name] for name in instruction.operands[:2]), instruction.result)
+    ]
+    lhs, rhs, result = ([int(n) for n in re.findall(r"\d+", size)] for _, _, size in arrays)
+    if labels := re.search(r"dim_labels=\w+_(\w+)->", attributes):
+        w, y = (
+            (result, rhs)
+            if "BackwardFilter" in attributes
+            else (rhs, lhs if "BackwardInput" in attributes else result)
+        )
+        products = math.prod(y) * math.prod(w) / w[labels[1].index("o")]
+    else:
+        summed = re.search(r"lhs_contracting_dim\w*\W+?[{\[]([^}\]]*)", attributes)
+        products = math.prod(result) * math.prod(lhs[int(axis)] for axis in re.findall(r"\d+", summed[1]))
+    return 2 * products * int(arrays[0][1]) / 16 / _OPERATIONS
 
 
 def _bytes(types: str) -> int:

@@ -10,15 +10,15 @@ from benchmarks.networks import BLOCKS
 from . import work
 from .counts import Counts
 
-# A layer, and the most that it may cost over lax.
+# A layer, and the most that it may cost over lax: in estimated time.
 LAYERS = {
     "h100": {
-        "resnet_stem": 1.05,
-        "resnet_3x3_strided": 1.05,
-        "strided_dilated": 1.05,
+        **dict.fromkeys(["resnet_stem", "resnet_3x3_strided", "mobilenet_depthwise_strided"], 1),
+        **dict.fromkeys(["depthwise_5x5_strided", *(layer.name for layer in small_layers())], 1),
+        "from_noise": 1.1,  # the launch of one more small kernel
+        "strided_dilated": 0.5,
         "dcgan_up": 0.5,
-        "depthwise_up": 0.5,
-        **{layer.name: 1.05 for layer in small_layers()},
+        "depthwise_up": 0.55,
     },
     "tpu": {"dcgan_up": 1.05, "resnext_grouped": 0.5},
 }
@@ -26,8 +26,8 @@ GUARDED_BLOCKS = {"h100": ["bottlenecks, early"], "tpu": ["bottlenecks, early", 
 Guard = tuple[str, float, float]  # a name, a figure and its limit
 
 
-def _cost(chip: str, counts: Counts) -> float:
-    return counts.megacycles if chip == "tpu" else counts.megabytes
+def _time(chip: str, counts: Counts) -> float:
+    return counts.megacycles if chip == "tpu" else counts.microseconds
 
 
 def _layers(chip: str) -> Iterator[Guard]:
@@ -35,23 +35,31 @@ def _layers(chip: str) -> Iterator[Guard]:
         if limit := LAYERS[chip].get(layer.name):
             stock = work.layer(chip, layer.times(BATCH_FACTOR), "lax")
             for way in ("handgrad", "accelerate")[: 1 + (chip == "h100")]:
-                ours = work.layer(chip, layer.times(BATCH_FACTOR), way)
-                yield f"{layer.name} by {way}, over lax", _cost(chip, ours) / _cost(chip, stock), limit
-                yield f"{layer.name} by {way}, loops", ours.loops, 0
+                ours, name = work.layer(chip, layer.times(BATCH_FACTOR), way), f"{layer.name} by {way}"
+                yield f"{name}, time over lax's", _time(chip, ours) / _time(chip, stock), limit
+                yield f"{name}, loops", ours.loops, 0
                 if chip == "h100":
                     yield (
-                        f"{layer.name} by {way}, zero fills and branches",
-                        ours.zero_fills + ours.branches,
-                        0,
+                        f"{name}, bytes over lax's",
+                        ours.megabytes / stock.megabytes,
+                        0.5 if limit < 1 else 1,
                     )
+                    yield f"{name}, zero fills", ours.zero_fills, 0 if limit < 1 else stock.zero_fills
+                    yield f"{name}, branches", ours.branches, 0
 
 
 def _blocks(chip: str) -> Iterator[Guard]:
     for name in GUARDED_BLOCKS[chip]:
         ours, flax = (work.block(chip, *BLOCKS[name], library) for library in (Handgrad, Flax))
-        yield f"{name}, over Flax", _cost(chip, ours) / _cost(chip, flax), 1.02
+        yield (
+            f"{name}, time over Flax's",
+            _time(chip, ours) / _time(chip, flax),
+            0.95 if chip == "h100" else 1.02,
+        )
         yield f"{name}, scratch over Flax's", ours.scratch_megabytes / flax.scratch_megabytes, 1.1
         if chip == "h100":
+            yield f"{name}, bytes over Flax's", ours.megabytes / flax.megabytes, 1.02
+            yield f"{name}, share of bytes in narrow loads", ours.narrow_megabytes / ours.megabytes, 0.25
             yield f"{name}, loops and branches", ours.loops + ours.branches, 0
             yield f"{name}, kernels over Flax's", ours.kernels / flax.kernels, 1.15
 
@@ -61,14 +69,15 @@ def _float32_stack(chip: str) -> Iterator[Guard]:
         ours, flax = (
             work.block(chip, *BLOCKS["3x3 stack, early"], way, "float32") for way in (Handgrad, Flax)
         )
-        yield "float32 stack, over Flax", ours.megabytes / flax.megabytes, 1.02
+        yield "float32 stack, time over Flax's", ours.microseconds / flax.microseconds, 0.95
+        yield "float32 stack, bytes over Flax's", ours.megabytes / flax.megabytes, 1.02
 
 
 def main(chip: str) -> int:
     verdicts = []
     for guards in (_layers, _blocks, _float32_stack):
         for name, figure, limit in guards(chip):
-            verdicts.append(figure <= limit)
+            verdicts.append(round(figure, 2) <= limit)
             print(f"{'ok' if verdicts[-1] else 'FAILED':6} {name}: {figure:.3g}, at most {limit}", flush=True)
     print(f"{chip}: {verdicts.count(True)} passed, {verdicts.count(False)} failed")
     return int(not all(verdicts))

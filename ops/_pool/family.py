@@ -30,14 +30,18 @@ class Pool(Case[Stencil]):
         return all_sliding(self.stencil)
 
     @property
+    def is_gradient(self) -> bool:
+        return self.stencil.transposed
+
+    @property
     def part(self) -> str:
-        return "input gradient" if self.stencil.transposed else "forward"
+        return "input gradient" if self.is_gradient else "forward"
 
     @property
     def shapes(self) -> str:
         source = self.types[0]
         images = [by(*shape) for shape in (source.shape, self.result_type(self.stencil, source).shape)]
-        x, y = reversed(images) if self.stencil.transposed else images
+        x, y = reversed(images) if self.is_gradient else images
         window = f", window {by(*(axis.kernel for axis in self.sliding))}" if self.sliding else ""
         return f"{source.dtype} {x} to {y}{window}"
 

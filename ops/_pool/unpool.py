@@ -62,7 +62,8 @@ def _run(size: Ints, layout: Layout, y: Array, indices: Array) -> Array:
         y, indices = (
             lax.collapse(a, 1, len(size) + 1) for a in map(layout.to_canonical, vary_together(*images))
         )
-        placed = _place(math.prod(size), y, indices.astype(np.int32))
+        narrow = indices.astype(np.int32)
+        placed = _place(math.prod(size), y, jnp.where(narrow.astype(indices.dtype) == indices, narrow, -1))
         return layout.from_canonical(placed.reshape(y.shape[0], *size, y.shape[-1]))
 
     return on_whole_images(compute, [image_spec(layout, y)] * 2, y, indices)

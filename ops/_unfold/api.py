@@ -73,10 +73,10 @@ def fold(
     """
     patches = checks.as_float_array("patches", patches)
     order, size = parse_images(patches, layout, "output_size", None)
+    hint = "patches must be an image of windows, so reshape a flat list of them; output_size is spatial only"
     if len(size) < max(len(jax.tree.leaves(option)) for option in (output_size, window)):
         raise ValueError(
-            f"patches must be an image of windows, with a spatial axis for each of output_size's, got shape "
-            f"{patches.shape}: reshape a flat list of them, or spell out one example's layout, such as 'CHW'"
+            f"output_size or window names more axes than patches of shape {patches.shape} have: {hint}"
         )
     axes = _axes(checks.per_axis("output_size", output_size, len(size), 1), window, stride, padding, dilation)
     windows = tuple(axis.windows.outputs for axis in axes)
@@ -84,7 +84,7 @@ def fold(
     if size != windows or order.channels(patches.shape) % taps:
         raise ValueError(
             f"patches must have spatial size {windows} and a multiple of {taps} channels for output_size "
-            f"{output_size!r} and window {window!r}, got shape {patches.shape} in layout {layout!r}"
+            f"{output_size!r} and window {window!r}, got shape {patches.shape} as {layout!r}: {hint}"
         )
     return run(patches_of, Stencil(axes, current_choice(), "fold", transposed=True), order, patches)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,8 @@ import numpy as np
 from jax import Array, lax
 
 from .._core.autodiff import hand_derived
-from .._methods.family import Method, always
+from .._core.checks import wide_dtype
+from .._methods.family import Method, Rule, always
 from .._pool.family import Pool, family, linear
 from .._pool.runs import Runs, Stencil
 from .._pool.sums import sum_by_taps
@@ -77,27 +79,43 @@ def _plain(pool: Pool, x: Array) -> Array:
 
 
 def _interleaved(pool: Pool, x: Array) -> Array:
-    """One axis at a time, from slices. A CPU copies a gather's elements one by one, and these in vectors."""
-
-    def along(axis: int, window: Sliding, x: Array) -> Array:
-        reach = (window.outputs - 1) * window.stride + 1
-        starts = range(0, window.kernel * window.dilation, window.dilation)
-        y, *others = (lax.slice_in_dim(x, at, at + reach, window.stride, axis)[..., None] for at in starts)
-        for tap, cells in enumerate(others, 1):
-            y = jnp.where(lax.iota(np.int32, window.kernel) == tap, cells, y)
-        return y
-
+    """One axis at a time, by slices. A CPU copies a gather's elements one by one, and these in vectors."""
     windows = dict(enumerate(_windows(pool.stencil), x.ndim - 1 - len(pool.stencil.axes)))
+    if pool.stencil.transposed:
+        total = x.astype(wide_dtype(x))
+        for axis, window in reversed(windows.items()):
+            total = _added_along(axis, window, total)
+        return total.astype(x.dtype)
     x = jnp.pad(x, [windows[axis].padding if axis in windows else (0, 0) for axis in range(x.ndim)])
     for axis, window in windows.items():
-        x = lax.collapse(Reader.hinted(pool.site).apart(functools.partial(along, axis, window), x), -2)
+        x = lax.collapse(
+            Reader.hinted(pool.site).apart(functools.partial(_sliced_along, axis, window), x), -2
+        )
     return x
 
 
+def _sliced_along(axis: int, window: Sliding, padded: Array) -> Array:
+    reach = (window.outputs - 1) * window.stride + 1
+    starts = range(0, window.kernel * window.dilation, window.dilation)
+    y, *others = (lax.slice_in_dim(padded, at, at + reach, window.stride, axis)[..., None] for at in starts)
+    for tap, cells in enumerate(others, 1):
+        y = jnp.where(lax.iota(np.int32, window.kernel) == tap, cells, y)
+    return y
+
+
+def _added_along(axis: int, window: Sliding, patches: Array) -> Array:
+    def placed(tap: int, cells: Array) -> Array:
+        before, widths = tap * window.dilation - window.padding[0], [(0, 0, 0)] * cells.ndim
+        after = window.inputs - before - (window.outputs - 1) * window.stride - 1
+        widths[axis] = before, after, window.stride - 1
+        return lax.pad(cells, np.zeros((), cells.dtype), widths)
+
+    taps = jnp.unstack(patches.reshape(*patches.shape[:-1], -1, window.kernel), axis=-1)
+    return functools.reduce(jnp.add, itertools.starmap(placed, enumerate(taps)))
+
+
 def _can_interleave(pool: Pool) -> bool:
-    return not pool.stencil.transposed and all(
-        axis.kernel <= MAX_INTERLEAVED for axis in _windows(pool.stencil)
-    )
+    return all(axis.kernel <= MAX_INTERLEAVED for axis in _windows(pool.stencil))
 
 
 class _Patches(Pool):
@@ -115,14 +133,17 @@ class _Patches(Pool):
         return array.update(shape=(*batch, *size, array.shape[-1] * taps), weak_type=False)
 
     @property
-    def part(self) -> str:
-        return "forward" if self.stencil.transposed == (self.operator == "fold") else "input gradient"
+    def is_gradient(self) -> bool:
+        return self.stencil.transposed != (self.operator == "fold")
 
 
-_CPU_RULES = [(Method("interleaved", _interleaved, _can_interleave), always)]
-_patches = linear(
-    family("handgrad_patches", _Patches, Method("plain", _plain), {"cpu": _CPU_RULES, "gpu": [], "tpu": []})
-)
+_INTERLEAVED = Method("interleaved", _interleaved, _can_interleave)
+_RULES: dict[str, list[Rule]] = {
+    "cpu": [(_INTERLEAVED, lambda pool: not pool.stencil.transposed)],
+    "gpu": [(_INTERLEAVED, always)],
+    "tpu": [],
+}
+_patches = linear(family("handgrad_patches", _Patches, Method("plain", _plain), _RULES))
 
 
 # unfold copies  y[p, c, k] = x[p * stride + k * dilation - low, c].  So  dx[q, c] = Σ dy[p, c, k]  over the

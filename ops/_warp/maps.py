@@ -30,10 +30,12 @@ def slopes(sampler: Sampler, grid: Array, x: Array, dy: Array, *moves: Array) ->
     points, axes = Points(sampler, grid), reversed(range(len(sampler.size)))
     cells = _cells(points, x)
     terms = [dy * _weighted(points, cells, [*_directions(moves), {axis: 1}]) for axis in axes]
+    zeros = [np.zeros((), grid.dtype)] * len(terms)
     if len(terms) == 1:
-        return terms[0].sum(-1, keepdims=True)
-    zeros = [np.zeros((), grid.dtype)] * len(terms)  # in one reduction, the axes share their reads of x
-    return jnp.stack(lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), (2,)), -1)
+        sums = [terms[0].sum(-1)]
+    else:  # in one reduction, the axes share their reads of x
+        sums = lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), (2,))
+    return jnp.stack([keep_real(~points.is_beyond | jnp.isfinite(total), total) for total in sums], -1)
 
 
 def spread(sampler: Sampler, grid: Array, dy: Array, *moves: Array) -> Array:
@@ -41,9 +43,11 @@ def spread(sampler: Sampler, grid: Array, dy: Array, *moves: Array) -> Array:
     total = jnp.zeros((dy.shape[0], math.prod(sampler.size), dy.shape[-1]), grid.dtype)
     numbers = lax.ScatterDimensionNumbers((2,), (1,), (1,), (0,), (0,))
     points = Points(sampler, grid)
-    for (cell, is_real), weight in zip(points.neighbours(), points.weights(_directions(moves))):
-        row = jnp.where(is_real, cell, -1)
-        total = lax.scatter_add(total, row[..., None], dy * weight[..., None], numbers, mode="drop")
+    rows = jnp.stack([jnp.where(is_real, cell, -1) for cell, is_real in points.neighbours()], 2)
+    shares = dy[:, :, None] * jnp.stack(points.weights(_directions(moves)), 2)[..., None]
+    total = lax.scatter_add(
+        total, lax.collapse(rows, 1, 3)[..., None], lax.collapse(shares, 1, 3), numbers, mode="drop"
+    )
     return total.astype(dy.dtype)
 
 

@@ -71,11 +71,11 @@ class _Axis:
         self.cells, self._sampler, self.is_nan = cells, sampler, jnp.isnan(coordinate)
         self._length = cells - sampler.align_corners  # from one end of the image to the other
         self._start = 0 if sampler.align_corners else -0.5
-        self._rate: Any = self._length / 2 if sampler.normalised else 1  # of the place, by the coordinate
-        place = (coordinate + 1) * self._rate + self._start if sampler.normalised else coordinate
-        place = self._nearby(jnp.where(self.is_nan, 0, place) if self._rate else jnp.zeros_like(place))
-        if sampler.method != "cubic":  # which pads each of its cells instead
-            place = self._padded(place)
+        rate: Any = self._length / 2 if sampler.normalised else 1  # of the place, by the coordinate
+        place = (coordinate + 1) * rate + self._start if sampler.normalised else coordinate
+        place, rate = self._nearby(jnp.where(self.is_nan, 0, place) if rate else jnp.zeros_like(place), rate)
+        # A cubic pads each of its cells instead.
+        place, self._rate = (place, rate) if sampler.method == "cubic" else self._padded(place, rate)
         whole = jnp.round(place) if sampler.method == "nearest" else jnp.floor(place)
         self._whole, self._fraction = whole.astype(np.int32), place - whole
         radius = RADIUS.get(sampler.method, 1)
@@ -101,27 +101,24 @@ class _Axis:
                 weight = weight * self._fraction + coefficient
             yield weight * self._rate**order if order else weight
 
-    def _nearby(self, place: Array) -> Array:
+    def _nearby(self, place: Array, rate: Any) -> tuple[Array, Any]:
         """A place that reads the same cells, and whose number fits an integer."""
-        clipped = jnp.clip(place, -3, self.cells + 2)
         if self._sampler.padding_mode != "reflection":
-            return clipped
-        is_finite = jnp.isfinite(place)
-        self._rate = self._rate * is_finite.astype(place.dtype)
-        period = np.asarray(max(2 * self._length, 1), place.dtype)
-        return jnp.where(is_finite, lax.rem(place, period), jnp.clip(place, 0, self.cells - 1))
+            return jnp.clip(place, -3, self.cells + 2), rate
+        is_finite, period = jnp.isfinite(place), np.asarray(max(2 * self._length, 1), place.dtype)
+        place = jnp.where(is_finite, lax.rem(place, period), jnp.clip(place, 0, self.cells - 1))
+        return place, rate * is_finite.astype(place.dtype)
 
-    def _padded(self, place: Array) -> Array:
+    def _padded(self, place: Array, rate: Any) -> tuple[Array, Any]:
         """Moves a place into the image. On the border, it has no slope."""
         if self._sampler.padding_mode == "zeros":
-            return place
+            return place, rate
         if self._sampler.padding_mode == "reflection":
             for mirror, side in ((self._start, -1), (self._start + self._length, 1), (self._start, -1)):
                 is_past = side * (place - mirror) > 0
-                place = jnp.where(is_past, 2 * mirror - place, place)
-                self._rate = jnp.where(is_past, -self._rate, self._rate)
-        self._rate = self._rate * ((place > 0) & (place < self.cells - 1)).astype(place.dtype)
-        return jnp.clip(place, 0, self.cells - 1)
+                place, rate = jnp.where(is_past, 2 * mirror - place, place), jnp.where(is_past, -rate, rate)
+        is_inside = (place > 0) & (place < self.cells - 1)
+        return jnp.clip(place, 0, self.cells - 1), rate * is_inside.astype(place.dtype)
 
 
 @functools.cache

@@ -141,7 +141,7 @@ def _transpose(cotangents: Sequence[Any], grid: Array, *others: Any, options: Sa
 def _batch(sampling: Sampling, arrays: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:
     """The mapped axis joins the examples. If they share an image, it joins the points instead."""
     if sampling.wanted == IMAGE or axes[1] is not None:
-        mapped = jax.vmap(lambda *each: each, tuple(axes))(*arrays)
+        mapped = jax.vmap(lambda *each: each, tuple(axes))(*arrays)  # gives every array that axis, in front
         (result,) = _FAMILY(sampling, *(lax.collapse(array, 0, 2) for array in mapped))
         return [result.reshape(*mapped[0].shape[:2], *result.shape[1:])]
     mapped = jax.vmap(lambda *each: each, (axes[0], *axes[2:]), 1)(arrays[0], *arrays[2:])
@@ -158,10 +158,9 @@ _FAMILY.batch = _batch
 #
 #     dx[q, c] = Σ over p of w(g[p], q) dy[p, c],                    the image's slot of F, and
 #     dg[p]    = Σ over q, c of ∇w(g[p], q) x[q, c] dy[p, c],        the slot of a first move.
-def _gradients(sampling: Sampling, inputs: Sequence[Array], _: Array, dy: Array) -> list[Array | None]:
+def _gradients(sampling: Sampling, inputs: Sequence[Array], _: Array, dy: Array) -> list[Array]:
     grid, x = inputs
-    is_flat = sampling.sampler.method == "nearest"
-    return [None if is_flat else _slot(sampling, MOVE, grid, x, dy), _slot(sampling, IMAGE, grid, dy)]
+    return [_slot(sampling, MOVE, grid, x, dy), _slot(sampling, IMAGE, grid, dy)]
 
 
 sample = hand_derived(lambda sampling, grid, x: _slot(sampling, RESULT, grid, x), _gradients, linear=True)

@@ -36,14 +36,14 @@ def spread_in_strips(sampler: Sampler, grid: Array, dy: Array) -> Array:
         own_grid, own_dy = (
             lax.dynamic_slice_in_dim(lax.collapse(a, 0, 2), first, length) for a in (grid, dy)
         )
-        is_new = point >= strip * length  # the last strip overlaps the one before it
+        is_new = point >= strip * length  # the last strip repeats some points, which as NaN add nothing
         coordinates = xla.unfused(lambda new, own: jnp.where(new, own.T, np.nan), is_new, own_grid)
         for line in range(sampler.taps ** (len(sampler.size) - 1)):
             start = xla.unfused(
                 functools.partial(starts, line), coordinates, lax.div(point, np.int32(points))
             )
             weight = xla.unfused(functools.partial(weights, line), coordinates).T[..., None]
-            shares = keep_real(weight == weight, own_dy[:, None] * weight).reshape(length, -1)
+            shares = keep_real(~jnp.isnan(weight), own_dy[:, None] * weight).reshape(length, -1)
             total = lax.scatter_add(total, start[:, None], shares, numbers, mode="promise_in_bounds")
         return total
 

@@ -128,7 +128,6 @@ def test_no_loop_and_no_branch_on_a_gpu(platform):
     assert "stablehlo.while" not in text and ("stablehlo.case" in text) == (platform == "tpu")
 
 
-@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 @pytest.mark.parametrize(
     "options",
     [
@@ -145,7 +144,7 @@ def test_no_loop_and_no_branch_on_a_gpu(platform):
     ids=str,
 )
 @pytest.mark.parametrize("operator", [ops.conv, ops.conv_transpose])
-def test_a_symbolic_height_and_width(operator, options, platform):
+def test_a_symbolic_height_and_width(operator, options):
     (w,) = normal(0, (4, 4 // options.get("groups", 1), 3, 3))
 
     def loss(x, w):
@@ -154,9 +153,10 @@ def test_a_symbolic_height_and_width(operator, options, platform):
 
     step, unchecked = jax.jit(jax.value_and_grad(loss, (0, 1))), [jax.export.DisabledSafetyCheck.platform()]
     symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4, height, width"), w.dtype)
-    exported = jax.export.export(step, platforms=[platform], disabled_checks=unchecked)(symbolic, w)
     (x,) = normal(1, (2, 4, 7, 8))
-    assert_close(exported.call(x, w), step(x, w))
+    for platform in ("cpu", "cuda", "tpu"):
+        exported = jax.export.export(step, platforms=[platform], disabled_checks=unchecked)(symbolic, w)
+        assert_close(exported.call(x, w), step(x, w))
 
 
 @pytest.mark.parametrize(("stride", "dilation"), [(2, 3), (2, 2), (16, 3)])

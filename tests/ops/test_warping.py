@@ -32,7 +32,7 @@ def test_no_nan_crosses_the_edge_of_the_image(method, reach):
     grid = np.array([[[[-reach, 1], [1, 3 + reach], [1, -9], [40, 40]]]], "float32")
     sample = functools.partial(ops.grid_sample, method=method, normalised=False)
     y, (_, dgrid) = value_and_grads(sample, [np.full((1, 2, 4, 4), np.nan), grid], jnp.ones((1, 2, 1, 4)))
-    assert not y.any() and not dgrid[0, 0, 1:].any()
+    assert not y.any() and not dgrid.any()
     _, (dx, _) = value_and_grads(
         sample, [np.ones((1, 2, 4, 4)), grid[:, :, 1:]], jnp.full((1, 2, 1, 3), np.nan)
     )
@@ -97,6 +97,20 @@ def test_integers_and_single_examples():
     np.testing.assert_array_equal(patches, np.array([[0, 1, 0], [1, 0, 1]], bool), strict=True)
 
 
+def test_labels_are_warped_beside_an_image():
+    def loss(grid):
+        labels = ops.grid_sample(jnp.array([[[3, 5]]]), grid, method="nearest")
+        return ops.grid_sample(jnp.array([[[1.0, 5]]]), grid).sum(), labels
+
+    dgrid, labels = jax.grad(loss, has_aux=True)(jnp.array([[[0.25]]]))
+    assert (dgrid.item(), labels.item()) == (4, 5)
+
+
+def test_fold_is_explained_from_its_patches():
+    (row,) = ops.explain(lambda patches: ops.fold(patches, (4, 5), 2), jnp.ones((1, 8, 3, 4))).rows
+    assert (row.operator, row.part, row.shapes) == ("fold", "forward", "float32 1x3x4x8 to 1x4x5x2")
+
+
 def test_an_empty_batch():
     def network(x, theta):
         y = ops.fold(ops.unfold(ops.grid_sample(x, ops.affine_grid(theta, 4)), 2), 4, 2)
@@ -106,9 +120,9 @@ def test_an_empty_batch():
     assert_close(value_and_grads(network, [x, theta], x), [x, x, theta])
 
 
-def test_traced_indices_out_of_range_are_skipped():
+def test_traced_indices_out_of_range_are_skipped(x64):
     unpool = functools.partial(ops.max_unpool, output_size=3)
-    y, indices = jnp.array([[[1.0, 2, 3, 4, 5]]]), jnp.array([[[2, -1, 3, 0, 0]]])
+    y, indices = jnp.array([[[1.0, 2, 3, 4, 5]]]), jnp.array([[[2, -1, 2**32 + 1, 0, 0]]])
     placed, pullback = jax.vjp(lambda y: jax.jit(unpool)(y, indices), y)
     assert placed.tolist() == [[[5, 0, 1]]] and pullback(placed)[0].tolist() == [[[1, 0, 0, 0, 5]]]
 

@@ -1,13 +1,16 @@
-"""A depthwise input gradient as one fused kernel, in which a block of dx reads a few cells of dy."""
+"""A depthwise layer as fused multiply-adds of shifted images."""
 
+import functools
 import itertools
+from collections.abc import Iterator
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ..._core.checks import wide_dtype
 from ..._methods.family import Method
-from .. import phases
+from .. import phases, stock
 from ..geometry import Geometry, Map
 from ..layer import Layer, by_map
 
@@ -15,7 +18,28 @@ from ..layer import Layer, by_map
 MAX_FUSED_TAPS = 16
 
 
+def _shifted(x: Array, geometry: Geometry) -> Iterator[Array]:
+    """For each tap, the cells that it reads."""
+    x = stock.padded(x, list(zip(geometry.low, geometry.high))).astype(wide_dtype(x))
+    for tap in np.ndindex(*geometry.kernel_size):
+        axes = zip(tap, geometry.dilation, geometry.output_size, geometry.stride)
+        yield x[:, *(slice(k * d, k * d + (size - 1) * s + 1, s) for k, d, size, s in axes)]
+
+
+def forward(x: Array, w: Array, geometry: Geometry) -> Array:
+    terms = map(jnp.multiply, _shifted(x, geometry), jnp.unstack(w.reshape(geometry.taps, -1)))
+    return functools.reduce(jnp.add, terms).astype(x.dtype)
+
+
+def weight_grad(x: Array, dy: Array, geometry: Geometry) -> Array:
+    sums = [(cells * dy).sum(range(dy.ndim - 1)) for cells in _shifted(x, geometry)]
+    return jnp.stack(sums).reshape(*geometry.kernel_size, 1, -1).astype(x.dtype)
+
+
 def input_grad(dy: Array, w: Array, geometry: Geometry) -> Array:
+    """With a stride, a block of dx reads a few cells of dy."""
+    if not geometry.is_strided:
+        return forward(dy, jnp.flip(w, range(geometry.rank)), geometry.mirrored())
     blocks, ones, wide = phases.coarse(geometry), (1,) * geometry.rank, wide_dtype(dy)
     weights, is_real = phases.split_taps(w, geometry), phases.split_taps(jnp.ones_like(w, bool), geometry)
     per_phase = (1, *phases.interleave(ones, geometry.stride), -1)
@@ -33,10 +57,11 @@ def input_grad(dy: Array, w: Array, geometry: Geometry) -> Array:
 
 
 def _is_right(layer: Layer) -> bool:
-    is_depthwise_input_grad = layer.map is Map.INPUT_GRAD and layer.inputs == layer.outputs == 1
-    if not (layer.has_known_cells and is_depthwise_input_grad) or layer.geometry.is_dilated:
+    if not (layer.has_known_cells and layer.inputs == layer.outputs == 1):
         return False
-    return phases.coarse(layer.geometry).taps <= MAX_FUSED_TAPS
+    if layer.map is Map.INPUT_GRAD and layer.geometry.is_strided:
+        return not layer.geometry.is_dilated and phases.coarse(layer.geometry).taps <= MAX_FUSED_TAPS
+    return layer.geometry.taps <= MAX_FUSED_TAPS
 
 
-METHOD = Method("shifts", by_map(input_grad=input_grad), _is_right)
+METHOD = Method("shifts", by_map(forward, input_grad, weight_grad), _is_right)

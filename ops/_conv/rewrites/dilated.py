@@ -45,14 +45,20 @@ def _is_right(layer: Layer) -> bool:
     return is_dense_gradient and has_both and math.prod(_periods(layer)) <= MAX_PHASES
 
 
-def _periods(layer: Layer) -> Ints:
-    geometry = layer.geometry
-    common = tuple(map(math.gcd, geometry.stride, geometry.dilation))
-    (single,) = _phases(geometry, common)
-    in_one_call = not single.geometry.is_dilated or (
+def takes_one_call(layer: Layer) -> bool:
+    """Or else there are phases, and interleaving them costs more than the zeros that they spare."""
+    (single,) = _phases(layer.geometry, _common_factors(layer.geometry))
+    return not single.geometry.is_dilated or (
         layer.map is Map.WEIGHT_GRAD and _whole_span_pays(single.geometry, layer.inputs, layer.outputs)
     )
-    return common if in_one_call else geometry.stride
+
+
+def _periods(layer: Layer) -> Ints:
+    return _common_factors(layer.geometry) if takes_one_call(layer) else layer.geometry.stride
+
+
+def _common_factors(geometry: Geometry) -> Ints:
+    return tuple(map(math.gcd, geometry.stride, geometry.dilation))
 
 
 def _input_grad(problem: Problem, dy: Array, w: Array, periods: Ints, simpler: Solver) -> Array:

@@ -1,13 +1,20 @@
-"""The GPU's rules. None leads to a loop or a branch, which would wait for the host."""
+"""The GPU's rules. None leads to a loop or a branch, which would wait for the host.
+
+A rule leaves the plain form only where that moves fewer bytes and is modelled to take less time.
+"""
 
 import math
 import operator
 
-from ..._methods.family import Rule, always, never
+from ..._methods.family import Rule, never
+from .. import phases
 from ..geometry import Map
 from ..kernels import cudnn, disjoint, shifts
 from ..layer import Layer
 from ..rewrites import dilated, spaced, tall
+
+# With more taps to a cell, a fused kernel's narrow loads take longer than filling in the zeros does.
+FEW_TAPS = 4
 
 
 def _fills_a_whole_input(layer: Layer) -> bool:
@@ -31,13 +38,17 @@ def _reaches_a_strided_gradient(layer: Layer) -> bool:
     return not layer.geometry.is_dilated and (layer.groups == 1 or layer.map is Map.WEIGHT_GRAD)
 
 
+def _has_few_taps_per_phase(layer: Layer) -> bool:
+    return layer.map is Map.INPUT_GRAD and phases.coarse(layer.geometry).taps <= FEW_TAPS
+
+
 RULES: list[Rule] = [
     (cudnn.METHOD, lambda layer: bool({"dilated", "tall"} & set(layer.within))),
     (disjoint.METHOD, _fills_a_whole_input),
     (cudnn.METHOD, lambda layer: layer.map is Map.FORWARD or not layer.geometry.is_strided),
-    (dilated.METHOD, always),
+    (dilated.METHOD, dilated.takes_one_call),
     (tall.METHOD, _has_tiny_images),
     (cudnn.METHOD, _reaches_a_strided_gradient),
-    (shifts.METHOD, always),
+    (shifts.METHOD, _has_few_taps_per_phase),
     (spaced.METHOD, never),
 ]
