@@ -86,6 +86,17 @@ def transposed_alone(array: Array, axes: Sequence[int]) -> Array:
     return unfused(jnp.ravel, transposed).reshape(transposed.shape)
 
 
+def interleave(arrays: Sequence[Array]) -> Array:
+    """`jnp.stack(arrays, -1)`.
+
+    All versions, CPU. A concatenation runs on one thread, and computes each of its parts on its own.
+    """
+    result, *others = (array[..., None] for array in arrays)
+    for number, array in enumerate(others, 1):
+        result = jnp.where(lax.iota("int32", len(arrays)) == number, array, result)
+    return result
+
+
 def afresh(saved: Array, cotangent: Array) -> Array:
     """A copy of `saved` that cannot be made before `cotangent`.
 

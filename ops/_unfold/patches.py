@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from .._core.autodiff import hand_derived
 from .._core.checks import wide_dtype
+from .._core.xla import interleave
 from .._methods.family import Method, Rule, always
 from .._pool.family import Pool, family, linear
 from .._pool.runs import Runs, Stencil
@@ -97,10 +98,7 @@ def _interleaved(pool: Pool, x: Array) -> Array:
 def _sliced_along(axis: int, window: Sliding, padded: Array) -> Array:
     reach = (window.outputs - 1) * window.stride + 1
     starts = range(0, window.kernel * window.dilation, window.dilation)
-    y, *others = (lax.slice_in_dim(padded, at, at + reach, window.stride, axis)[..., None] for at in starts)
-    for tap, cells in enumerate(others, 1):
-        y = jnp.where(lax.iota(np.int32, window.kernel) == tap, cells, y)
-    return y
+    return interleave([lax.slice_in_dim(padded, at, at + reach, window.stride, axis) for at in starts])
 
 
 def _added_along(axis: int, window: Sliding, patches: Array) -> Array:

@@ -35,7 +35,8 @@ def slopes(sampler: Sampler, grid: Array, x: Array, dy: Array, *moves: Array) ->
         sums = [terms[0].sum(-1)]
     else:  # in one reduction, the axes share their reads of x
         sums = lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), (2,))
-    return jnp.stack([keep_real(~points.is_beyond | jnp.isfinite(total), total) for total in sums], -1)
+    total = jnp.stack(sums, -1)
+    return keep_real(~points.is_beyond[..., None] | jnp.isfinite(total), total)
 
 
 def spread(sampler: Sampler, grid: Array, dy: Array, *moves: Array) -> Array:

@@ -80,11 +80,11 @@ def _plain(case: _Case, *arrays: Array) -> Array:
 def _apart(case: _Case, *arrays: Array) -> Array:
     """Or a CPU stores the neighbours that two slots share. It would copy an operand with an axis of 1."""
 
-    def of_flat(*flat: Array) -> Array:
-        return _plain(case, *(a.reshape(own.shape) for a, own in zip(flat, arrays))).ravel()
+    def of_squeezed(*squeezed: Array) -> Array:
+        return _plain(case, *(a.reshape(own.shape) for a, own in zip(squeezed, arrays))).squeeze()
 
     (like,) = _result_types(case.problem, *case.types)
-    return xla.unfused(of_flat, *map(jnp.ravel, arrays)).reshape(like.shape)
+    return xla.unfused(of_squeezed, *map(jnp.squeeze, arrays)).reshape(like.shape)
 
 
 def _fits_strips(case: _Case) -> bool:

@@ -15,7 +15,7 @@ from .._core import xla
 from .._core.masks import keep_real
 from .neighbours import Points, Sampler
 
-STRIP_ELEMENTS, STRIP_POINTS = 1 << 15, 1 << 13
+STRIP_ELEMENTS, STRIP_POINTS = 1 << 17, 1 << 15
 
 
 def spread_in_strips(sampler: Sampler, grid: Array, dy: Array) -> Array:
@@ -42,13 +42,18 @@ def spread_in_strips(sampler: Sampler, grid: Array, dy: Array) -> Array:
             start = xla.unfused(
                 functools.partial(starts, line), coordinates, lax.div(point, np.int32(points))
             )
-            weight = xla.unfused(functools.partial(weights, line), coordinates).T[..., None]
-            shares = keep_real(~jnp.isnan(weight), own_dy[:, None] * weight).reshape(length, -1)
+            weight = xla.unfused(functools.partial(weights, line), coordinates)
+            shares = xla.unfused(_shares, weight, own_dy).reshape(length, -1)
             total = lax.scatter_add(total, start[:, None], shares, numbers, mode="promise_in_bounds")
         return total
 
     total = lax.fori_loop(0, -(-count // length), add, jnp.zeros(examples * cells * channels, grid.dtype))
     return total.reshape(examples, cells, channels).astype(dy.dtype)
+
+
+def _shares(weights: Array, dy: Array) -> Array:
+    weights = weights.T[..., None]
+    return keep_real(~jnp.isnan(weights), dy[:, None] * weights)
 
 
 def _line(sampler: Sampler, number: int, width: int, coordinates: Array) -> tuple[Array, Array]:

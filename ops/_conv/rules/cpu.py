@@ -1,6 +1,7 @@
 """The CPU's rules."""
 
 import math
+import operator
 
 from ..._core import xla
 from ..._methods.family import Rule, always
@@ -91,6 +92,11 @@ def _gathers_less_crossed(layer: Layer) -> bool:
     return in_crosses < CROSSED_SHARE * in_patches and layer.inputs <= CROSSED_INPUTS
 
 
+def _outgrows_its_input(layer: Layer) -> bool:
+    """XLA's convolution then takes ten times as long."""
+    return any(map(operator.gt, layer.geometry.kernel_size[-2:], layer.geometry.input_size[-2:]))
+
+
 def _is_quick_in_xla(layer: Layer) -> bool:
     return layer.geometry.rank < 3 and not xla.CPU_CONVOLUTION_IS_WEAK
 
@@ -133,6 +139,7 @@ RULES: list[Rule] = [
     (winograd.METHOD, _saves_products),
     (phases.METHOD, _adds_up_short_rows),
     (crossed.METHOD, _gathers_less_crossed),
+    (patches.METHOD, _outgrows_its_input),
     (direct.METHOD, _is_quick_in_xla),
     (patches.METHOD, _strides_slowly_in_xla),
     (abreast.METHOD, _needs_a_wider_image),

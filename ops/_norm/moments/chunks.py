@@ -32,7 +32,9 @@ def in_chunks(axes: Ints, x: Array, count: Array, mask: Array | None = None) -> 
         chunks = _chunks_about_zero(x, real.sum(within), within)
     else:
         chunks = _merged(Moments(jnp.broadcast_to(real, x.shape), x, *[jnp.zeros_like(x)] * 2), within)
-    merged = _merged(chunks, [axis % len(lengths) for axis in axes])
+    # In two steps, since one kernel for all the chunks would keep only a few of a GPU's blocks busy.
+    outer = [axis % len(lengths) for axis in axes]
+    merged = _merged(_merged(chunks, outer[1:]) if outer[1:] else chunks, outer[:1])
     return [part.reshape(shape) for part in merged[1:]]
 
 
