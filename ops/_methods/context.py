@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from .choice import Choice
-from .family import known_names
+from .family import RETIRED, known_names
 from .plan import DEFAULTS, Plan
 
 VARIABLE = "HANDGRAD_METHODS"
@@ -89,6 +89,6 @@ def _parse_names(without: Any) -> frozenset[str]:
             raise ValueError(
                 "'plain' cannot be left out: it is the one method that is right for every problem"
             )
-        if name not in known:
+        if name not in (*known, *RETIRED):
             raise ValueError(f"without names no method {name!r}: the methods are {', '.join(known)}")
     return frozenset(map(str.lower, names))

@@ -8,7 +8,6 @@ from ..._methods.family import Rule, always
 from ..geometry import Map
 from ..kernels import (
     abreast,
-    crossed,
     depthwise,
     direct,
     lanes,
@@ -36,8 +35,6 @@ MAX_PAIRS = 8
 # With more pairs than this, blocks multiply few enough zeros: with four times as many, where a stride or a
 # single tap leaves few products to repay their copies.
 MAX_LANE_PAIRS = 16
-# Crossed taps pay if they leave this share of the gathering. With more inputs, the products rule the time.
-CROSSED_SHARE, CROSSED_INPUTS = 0.75, 32
 # With at most this many channels on both sides, XLA takes a slower convolution, which no width helps.
 FEW_CHANNELS = 16
 # Where XLA's convolution is weak, it uses one thread for a row of fewer multiplications and at most this many
@@ -86,12 +83,6 @@ def _adds_up_short_rows(layer: Layer) -> bool:
     return overlapping and layer.inputs <= phases.VECTOR_CHANNELS
 
 
-def _gathers_less_crossed(layer: Layer) -> bool:
-    in_patches = layer.geometry.output_size[-1] * layer.geometry.taps * layer.inputs
-    in_crosses = crossed.gathered(layer.geometry, layer.inputs, layer.outputs)
-    return in_crosses < CROSSED_SHARE * in_patches and layer.inputs <= CROSSED_INPUTS
-
-
 def _outgrows_its_input(layer: Layer) -> bool:
     """XLA's convolution then takes ten times as long."""
     return any(map(operator.gt, layer.geometry.kernel_size[-2:], layer.geometry.input_size[-2:]))
@@ -138,7 +129,6 @@ RULES: list[Rule] = [
     # Other dense layers.
     (winograd.METHOD, _saves_products),
     (phases.METHOD, _adds_up_short_rows),
-    (crossed.METHOD, _gathers_less_crossed),
     (patches.METHOD, _outgrows_its_input),
     (direct.METHOD, _is_quick_in_xla),
     (patches.METHOD, _strides_slowly_in_xla),
