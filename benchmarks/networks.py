@@ -4,25 +4,31 @@ import functools
 from typing import Any
 
 
-def resnet(lib: Any, x: Any) -> Any:
-    """ResNet-18 with the stem for small images."""
-    x = lib.relu(lib.conv_norm(x, 64, 3))
+def imagenet_stem(lib: Any, x: Any) -> Any:
+    return lib.relu(lib.max_pool(lib.conv_norm(x, 64, 7, 2)))
+
+
+def resnet(lib: Any, x: Any, small_images: bool = True) -> Any:
+    """ResNet-18."""
+    x = lib.relu(lib.conv_norm(x, 64, 3)) if small_images else imagenet_stem(lib, x)
     for width, stride in [(64, 1), (64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), (512, 1)]:
         y = lib.relu(lib.conv_norm(x, width, 3, stride))
         y = lib.conv_norm(y, width, 3)
-        x = lib.relu(y + (lib.conv_norm(x, width, 1, stride) if stride > 1 else x))
-    return lib.conv(lib.pool(x), 10, 1)
+        y += lib.conv_norm(x, width, 1, stride) if stride > 1 else x  # in place, where a library can
+        x = lib.relu(y)
+    return lib.conv(lib.pool(x), 10 if small_images else 1000, 1)
 
 
 def bottleneck(lib: Any, x: Any, width: int, stride: int = 1, projects: bool = False) -> Any:
     y = lib.relu(lib.conv_norm(x, width, 1))
     y = lib.relu(lib.conv_norm(y, width, 3, stride))
     y = lib.conv_norm(y, 4 * width, 1)
-    return lib.relu(y + (lib.conv_norm(x, 4 * width, 1, stride) if projects else x))
+    y += lib.conv_norm(x, 4 * width, 1, stride) if projects else x
+    return lib.relu(y)
 
 
 def resnet50(lib: Any, x: Any) -> Any:
-    x = lib.relu(lib.max_pool(lib.conv_norm(x, 64, 7, 2)))
+    x = imagenet_stem(lib, x)
     for width, blocks, stride in [(64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2)]:
         x = bottleneck(lib, x, width, stride, projects=True)
         for _ in range(blocks - 1):

@@ -1,46 +1,37 @@
-"""The shipped models' architectures in PyTorch, over the same named tensors."""
+"""The shipped models' layers in PyTorch, over the same named tensors."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from benchmarks import pytorch
+from benchmarks.libraries import PyTorch
 from handgrad.models._layers import norm_after
-from handgrad.models.mobilenet import _blocks as mobilenet_blocks
 
 
-class InPyTorch:
-    """A method for each model. Norms are in training mode, unless they have been folded."""
+class InPyTorch(PyTorch):
+    """Runs a classifier of `networks.py`, or a model of its own. Norms train, unless they are folded."""
 
-    def __init__(self, params: dict[str, Any], state: dict[str, Any], channels_last: bool) -> None:
+    def __init__(
+        self, params: dict[str, Any], state: dict[str, Any], convolutions: Sequence[str], channels_last: bool
+    ) -> None:
+        super().__init__([], [])
         self.params = {name: pytorch.tensor(array, channels_last) for name, array in params.items()}
         self.state = {name: pytorch.tensor(array).detach() for name, array in state.items()}
-        self.f = pytorch.torch.nn.functional
+        self.convolutions, self.f = convolutions, self.functional
+        self.relu6 = functools.partial(self.f.relu6, inplace=True)
 
-    def resnet(self, x: Any) -> Any:
-        x = self.f.max_pool2d(self._unit("conv1", x, 2).relu_(), 3, 2, 1)
-        for stage in range(1, 5):
-            for index in self._numbers(f"layer{stage}.{{}}.conv1"):
-                name, stride = f"layer{stage}.{index}", 2 if stage > 1 and index == 0 else 1
-                strides = (1, stride, 1) if f"{name}.conv3.weight" in self.params else (stride, 1)
-                y = self._unit(f"{name}.conv1", x, strides[0])
-                for number, step in enumerate(strides[1:], 2):
-                    y = self._unit(f"{name}.conv{number}", y.relu_(), step)
-                if f"{name}.downsample.0.weight" in self.params:
-                    x = self._unit(f"{name}.downsample.0", x, stride)
-                x = y.add_(x).relu_()
-        return self.f.linear(x.mean((2, 3)), *self._tensors("fc"))
+    def run(self, network: Callable[[Any, Any], Any], x: Any) -> Any:
+        self.weights = iter(self.convolutions)
+        return network(self, x)
 
-    def mobilenet(self, x: Any) -> Any:
-        def active(name: str, x: Any, stride: int = 1) -> Any:
-            return self.f.relu6(self._unit(f"{name}.conv", x, stride), inplace=True)
+    def conv_norm(self, x: Any, width: int, k: int, stride: int = 1, groups: int = 1) -> Any:
+        return self._unit(next(self.weights), x, stride)
 
-        x = active("stem", x, 2)
-        for name, _, stride, residual in mobilenet_blocks():
-            y = active(f"{name}.expand", x) if f"{name}.expand.conv.weight" in self.params else x
-            y = self._unit(f"{name}.project.conv", active(f"{name}.depthwise", y, stride))
-            x = x + y if residual else y
-        return self.f.linear(active("head", x).mean((2, 3)), *self._tensors("fc"))
+    def conv(self, x: Any, width: int, k: int, stride: int = 1, groups: int = 1) -> Any:
+        """Only a classifier's head has no norm."""
+        return self.f.linear(x.flatten(1), *self._tensors("fc"))
 
     def unet(self, x: Any) -> Any:
         def block(name: str, x: Any) -> Any:
