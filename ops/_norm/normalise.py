@@ -74,7 +74,7 @@ def _forward(
 #     dscale = Σ dy c r              dr = Σ dy c scale
 #
 # and dx = dy r scale. If they were measured on x, then mean = Σ x / n and r also pass their gradients on.
-# As ∂r/∂x = -r³ c / n,
+# As ∂r/∂x = -r³ c / n, where r³ itself would underflow for widely spread data,
 #
 #     dx += (dmean - (c r) r² dr) / n
 #

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
 from .._core.checks import Ints
 from .._core.platform import PerPlatform
-from .._methods.family import Family, Method, always
+from .._methods.family import Family, Method, Rule, always, never
 from .reduction import Reduced, Reduction, reduced_shape
 
 
@@ -35,6 +37,31 @@ def _as_one(case: Reduced, first: Array, second: Array) -> list[Array]:
     return [total.real, total.imag]
 
 
+def _as_one_word(case: Reduced, *arrays: Array) -> list[Array]:
+    """Also one sum, of two floats' bits side by side. A GPU loads no vectors for a complex one."""
+
+    def packed(first: Array, second: Array) -> Array:
+        high, low = (lax.bitcast_convert_type(each, "uint32").astype("uint64") for each in (first, second))
+        return high << np.uint64(32) | low
+
+    def unpacked(word: Array) -> list[Array]:
+        halves = word >> np.uint64(32), word
+        return [lax.bitcast_convert_type(half.astype("uint32"), "float32") for half in halves]
+
+    def add(left: Array, right: Array) -> Array:
+        return packed(*map(jnp.add, unpacked(left), unpacked(right)))
+
+    with jax.enable_x64():
+        words = packed(*arrays)
+        total = lax.reduce(words, np.uint64(0), add, [axis % words.ndim for axis in case.axes])
+        return unpacked(total.reshape(reduced_shape(words, case.axes)))
+
+
+def _fits_a_word(case: Reduced) -> bool:
+    """Devices cannot add such words up between them."""
+    return case.types[0].dtype == np.float32 and case.site.is_local
+
+
 def _spread_shape(options: tuple[Reduction, Ints], total: Any) -> Ints:
     reduction, sizes = options
     size_of = dict(zip(reduction.axes, sizes))
@@ -46,12 +73,16 @@ def _transpose_sums(cotangents: Sequence[Any], first: Any, _: Any, *, options: R
     return _spreads((options, sizes), *map(ad.instantiate_zeros, cotangents))
 
 
+_GPU_RULES: list[Rule] = [
+    (Method("complex", _as_one), always),
+    (Method("packed", _as_one_word, _fits_a_word), never),
+]
 _sums = Family(
     "handgrad_sums",
     lambda reduction, *types: [each.update(shape=reduced_shape(each, reduction.axes)) for each in types],
     _Summed,
     Method("plain", _apart),
-    {"cpu": [], "gpu": [(Method("complex", _as_one), always)], "tpu": []},
+    {"cpu": [], "gpu": _GPU_RULES, "tpu": []},
 )
 # `hand_derived` transposes a rule twice. So the transpose is a primitive too, and gives `_sums` back.
 _spreads = PerPlatform(
