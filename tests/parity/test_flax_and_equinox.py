@@ -208,3 +208,17 @@ def test_equinox_recipes():
     weight = layer.weight[..., ::-1, ::-1].reshape(2, 3, 2, 3, 3).swapaxes(1, 2).reshape(4, 3, 3, 3)
     found = ops.conv_transpose(x, weight, layer.bias.ravel(), stride=2, padding=1, output_padding=1, groups=2)
     assert_close(found, layer(x), 1e-5)
+
+
+def test_linen_in_a_shard_map_over_an_explicit_axis():
+    model, images = nn.Conv(2, (3,), kernel_init=drawn), np.tile(X[:, 0], (2, 1, 1))
+    params, mesh = model.init(KEY, images), jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Explicit,))
+    specs = {"in_specs": (jax.P(), jax.P("d")), "out_specs": jax.P("d")}
+
+    def gradients(apply, x):
+        return jax.jit(jax.grad(lambda p, x: (apply(p, x) ** 2).sum()))(params, x)
+
+    with jax.set_mesh(mesh):
+        mapped = jax.shard_map(ops.accelerate(model.apply), **specs)
+        found = gradients(mapped, jax.device_put(images, jax.P("d")))
+    assert_close(found, gradients(model.apply, images), 1e-5)
