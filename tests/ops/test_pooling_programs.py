@@ -88,7 +88,7 @@ def test_accelerators_neither_loop_nor_round(name):
 def test_a_symbolic_image_size_is_refused_by_name(name):
     x = jax.ShapeDtypeStruct((2, 8, *jax.export.symbolic_shape("height, width")), "float32")
     with pytest.raises(
-        ValueError, match=r"need x's spatial size while tracing, got the symbolic .height, width"
+        ValueError, match=r"needs x's spatial size while tracing, got the symbolic .height, width"
     ):
         jax.export.export(jax.jit(OPERATORS[name]))(x)
 
