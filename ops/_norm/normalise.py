@@ -74,9 +74,9 @@ def _forward(
 #     dscale = Σ dy c r              dr = Σ dy c scale
 #
 # and dx = dy r scale. If they were measured on x, then mean = Σ x / n and r also pass their gradients on.
-# As ∂r/∂x = -r³ c / n, where r³ itself would underflow for widely spread data,
+# As ∂r/∂x = -r³ c / n,
 #
-#     dx += (dmean - (c r) r² dr) / n
+#     dx += (dmean - (c r) r² dr) / n            r³ on its own would underflow for widely spread data
 #
 # Each peer holds a copy of the pooled mean and r, so dmean and dr are first summed over the peers.
 # So does each channel of a group.

@@ -73,7 +73,10 @@ def fold(
     """
     patches = checks.as_float_array("patches", patches)
     order, size = parse_images(patches, layout, "output_size", None)
-    hint = "patches must be an image of windows, so reshape a flat list of them; output_size is spatial only"
+    hint = (
+        "patches must be an image of windows, so reshape a flat list of them, and spell out a single "
+        "example's layout, such as 'CHW'; output_size is spatial only"
+    )
     if len(size) < max(len(jax.tree.leaves(option)) for option in (output_size, window)):
         raise ValueError(
             f"output_size or window names more axes than patches of shape {patches.shape} have: {hint}"

@@ -71,7 +71,8 @@ def grid_sample(
 def _run(sampling: Sampling, layout: Layout, x: Array, grid: Array) -> Array:
     def compute(x: Array, grid: Array) -> Array:
         x, grid = layout.to_canonical(x), grid if layout.batched else grid[None]
-        grid = lax.stop_gradient(grid) if sampling.sampler.method == "nearest" else grid
+        if sampling.sampler.method == "nearest":  # it has no slope, so none is computed
+            grid = lax.stop_gradient(grid)
         lists = (lax.collapse(array, 1, x.ndim - 1) for array in (grid.astype(checks.wide_dtype(x, grid)), x))
         y = sample(sampling, *vary_together(*lists))
         return layout.from_canonical(y.reshape(*grid.shape[:-1], x.shape[-1]))

@@ -80,8 +80,9 @@ class _Axis:
         self._whole, self._fraction = whole.astype(np.int32), place - whole
         radius = RADIUS.get(sampler.method, 1)
         self._offsets = range(1 - radius, radius + (sampler.method != "nearest"))
-        # Here a cell has a slope but no weight, and zero times its NaN would be NaN.
-        self.is_beyond = (place <= -radius) & (sampler.padding_mode == "zeros")
+        # Here no cell has any weight, and zero times a NaN would be NaN.
+        is_out_of_reach = (place <= -radius) | (place >= cells - 1 + radius)
+        self.is_beyond = is_out_of_reach & (sampler.padding_mode == "zeros")
 
     def neighbours(self) -> Iterator[Neighbour]:
         mode = self._sampler.padding_mode if self._sampler.method == "cubic" else "zeros"

@@ -81,10 +81,15 @@ def _apart(case: _Case, *arrays: Array) -> Array:
     """Or a CPU stores the neighbours that two slots share. It would copy an operand with an axis of 1."""
 
     def of_squeezed(*squeezed: Array) -> Array:
-        return _plain(case, *(a.reshape(own.shape) for a, own in zip(squeezed, arrays))).squeeze()
+        return _squeezed(_plain(case, *(a.reshape(own.shape) for a, own in zip(squeezed, arrays))))
 
     (like,) = _result_types(case.problem, *case.types)
-    return xla.unfused(of_squeezed, *map(jnp.squeeze, arrays)).reshape(like.shape)
+    return xla.unfused(of_squeezed, *map(_squeezed, arrays)).reshape(like.shape)
+
+
+def _squeezed(array: Array) -> Array:
+    """`jnp.squeeze` refuses a symbolic shape."""
+    return array.reshape([size for size in array.shape if size != 1])
 
 
 def _fits_strips(case: _Case) -> bool:

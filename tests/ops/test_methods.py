@@ -18,7 +18,7 @@ X, W = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((8, 128, 16, 16), (
 # A name that was once released stays accepted.
 RELEASED = """abreast bands blocks checked chunks complex copies crossed cudnn depthwise diagonal dilated
     direct disjoint lanes matrices mirror overlaps pairs passes patches phases pointwise scatter select
-    interleaved shifts spaced strips tall taps winograd"""
+    interleaved packed shifts spaced strips tall taps winograd"""
 
 
 def layer(x, w):

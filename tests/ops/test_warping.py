@@ -33,10 +33,18 @@ def test_no_nan_crosses_the_edge_of_the_image(method, reach):
     sample = functools.partial(ops.grid_sample, method=method, normalised=False)
     y, (_, dgrid) = value_and_grads(sample, [np.full((1, 2, 4, 4), np.nan), grid], jnp.ones((1, 2, 1, 4)))
     assert not y.any() and not dgrid.any()
-    _, (dx, _) = value_and_grads(
+    _, (dx, dgrid) = value_and_grads(
         sample, [np.ones((1, 2, 4, 4)), grid[:, :, 1:]], jnp.full((1, 2, 1, 3), np.nan)
     )
-    assert not dx.any()
+    assert not dx.any() and not dgrid.any()
+
+
+def test_export_with_symbolic_channels_and_points():
+    x, grid = normal(0, (1, 3, 4, 5), (1, 6, 2, 2), dtype="float32")
+    channels, rows = jax.export.symbolic_shape("channels, rows")
+    types = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((1, channels, 4, 5), (1, rows, 2, 2)))
+    step = jax.jit(jax.value_and_grad(lambda *a: jnp.sin(ops.grid_sample(*a)).sum(), (0, 1)))
+    assert_close(jax.export.export(step)(*types).call(x, grid), step(x, grid), 1e-5)
 
 
 def test_a_16_bit_image_stays_in_place_and_sums_in_float32():
