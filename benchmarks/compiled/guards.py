@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from benchmarks.layers import BATCH_FACTOR, listed_layers, reported_layers, small_layers
 from benchmarks.libraries import Flax, Handgrad
@@ -10,17 +11,26 @@ from benchmarks.networks import BLOCKS
 from . import work
 from .counts import Counts
 
-# A layer, and the most that it may cost over lax: in estimated time.
+
+class Limits(NamedTuple):
+    """The most that a layer may cost, over lax's, to two decimals."""
+
+    time: float = 1
+    megabytes: float = 1
+    zero_fills: float = 1
+
+
 LAYERS = {
     "h100": {
-        **dict.fromkeys(["resnet_stem", "resnet_3x3_strided", "mobilenet_depthwise_strided"], 1),
-        **dict.fromkeys(["depthwise_5x5_strided", *(layer.name for layer in small_layers())], 1),
-        "from_noise": 1.1,  # the launch of one more small kernel
-        "strided_dilated": 0.5,
-        "dcgan_up": 0.5,
-        "depthwise_up": 0.55,
+        **{layer.name: Limits() for layer in small_layers()},
+        **dict.fromkeys(["resnet_stem", "resnet_3x3_strided", "depthwise_5x5_strided"], Limits()),
+        "from_noise": Limits(time=1.1),  # the launch of one more small kernel
+        "mobilenet_depthwise_strided": Limits(0.95, 0.7, zero_fills=0),
+        "strided_dilated": Limits(0.5, 0.5, zero_fills=0),
+        "dcgan_up": Limits(0.5, 0.5, zero_fills=0),
+        "depthwise_up": Limits(0.55, 0.5, zero_fills=0),
     },
-    "tpu": {"dcgan_up": 1.05, "resnext_grouped": 0.5},
+    "tpu": {"dcgan_up": Limits(time=1.05), "resnext_grouped": Limits(time=0.5)},
 }
 GUARDED_BLOCKS = {"h100": ["bottlenecks, early"], "tpu": ["bottlenecks, early", "bottlenecks, middle"]}
 Guard = tuple[str, float, float]  # a name, a figure and its limit
@@ -32,19 +42,15 @@ def _time(chip: str, counts: Counts) -> float:
 
 def _layers(chip: str) -> Iterator[Guard]:
     for layer in listed_layers() + reported_layers() + small_layers():
-        if limit := LAYERS[chip].get(layer.name):
+        if limits := LAYERS[chip].get(layer.name):
             stock = work.layer(chip, layer.times(BATCH_FACTOR), "lax")
             for way in ("handgrad", "accelerate")[: 1 + (chip == "h100")]:
                 ours, name = work.layer(chip, layer.times(BATCH_FACTOR), way), f"{layer.name} by {way}"
-                yield f"{name}, time over lax's", _time(chip, ours) / _time(chip, stock), limit
+                yield f"{name}, time over lax's", _time(chip, ours) / _time(chip, stock), limits.time
                 yield f"{name}, loops", ours.loops, 0
                 if chip == "h100":
-                    yield (
-                        f"{name}, bytes over lax's",
-                        ours.megabytes / stock.megabytes,
-                        0.5 if limit < 1 else 1,
-                    )
-                    yield f"{name}, zero fills", ours.zero_fills, 0 if limit < 1 else stock.zero_fills
+                    yield f"{name}, bytes over lax's", ours.megabytes / stock.megabytes, limits.megabytes
+                    yield f"{name}, zero fills", ours.zero_fills, limits.zero_fills * stock.zero_fills
                     yield f"{name}, branches", ours.branches, 0
 
 
