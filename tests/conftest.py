@@ -1,3 +1,4 @@
+import gc
 import os
 
 # The tests need four devices and a CPU's rounding, and their workers must not each claim a GPU's memory.
@@ -13,9 +14,11 @@ import pytest
 
 from handgrad.ops._methods.choice import Choice
 from handgrad.ops._methods.context import use
+from support import without_llvm_passes
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(50_000)  # or a twentieth of the time goes on walking JAX's caches
 
 
 def pytest_addoption(parser):
@@ -50,14 +53,12 @@ def x64():
 @pytest.fixture(params=["cpu", "gpu", "tpu"])
 def platform(request):
     """Runs a test once per platform, with that platform's methods on the CPU."""
-    with use(Choice(as_platform=request.param)):
+    with use(Choice(as_platform=request.param)), without_llvm_passes(request.param != "cpu"):
         yield request.param
 
 
 @pytest.fixture(scope="module")
 def quick_compiles():
     """For tests of what surrounds the operators, which spend their time compiling tiny programs."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
+    with without_llvm_passes():
+        yield

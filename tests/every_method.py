@@ -10,6 +10,7 @@ from handgrad.ops._methods.choice import Choice
 from handgrad.ops._methods.context import use
 from handgrad.ops._methods.family import known_names
 from handgrad.ops._tuning.survey import of_arrays, survey
+from support import without_llvm_passes
 
 
 def problems_of(function, *arrays):
@@ -40,7 +41,7 @@ def each_way(function, *arrays, by_platform=True, platforms=PLATFORMS, forcing=T
             ways = {(number, chain, by_platform and platform == "cpu") for number, chain in enumerate(chains)}
             if not ways <= seen:
                 seen |= ways
-                with use(choice):
+                with use(choice), without_llvm_passes(platform != "cpu"):
                     program = compiled.lower(*arrays).compile()
                 yield f"{platform}: {', '.join(map(' > '.join, chains))}", program
 

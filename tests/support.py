@@ -1,5 +1,6 @@
 """Random cases and comparisons that the test files share."""
 
+import contextlib
 import dataclasses
 
 import chex
@@ -96,3 +97,14 @@ def random_conv(seed, *, rank=None, groups=None, channels=None, **fixed):
     size = [max(d * (k - 1) + 1 - sum(p), 1) + n for k, d, p, n in zip(kernel, dilation, padding, spare)]
     x, w = normal(seed, (rng.integers(1, 4), groups * inputs, *size), (groups * outputs, inputs, *kernel))
     return ConvCase(x, w, {"stride": stride, "padding": padding, "dilation": dilation, "groups": int(groups)})
+
+
+@contextlib.contextmanager
+def without_llvm_passes(holds=True):
+    """XLA still simplifies and fuses. The CPU's machine code says nothing of a GPU's or a TPU's methods."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", before or holds)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)

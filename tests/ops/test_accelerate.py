@@ -16,7 +16,7 @@ from handgrad import ops
 from handgrad.ops._lax import bridge
 from support import assert_close, normal
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("quick_compiles")]
 X, W = normal(0, (4, 3, 6), (3, 3, 3), dtype="float32")
 last_output = None
 

@@ -9,7 +9,7 @@ import pytest
 
 import reference
 from handgrad import ops
-from support import assert_close, lowered, normal, value_and_grads
+from support import assert_close, lowered, normal, value_and_grads, without_llvm_passes
 
 pytestmark = pytest.mark.usefixtures("x64")
 # The platform, a group's inputs and outputs, the kernel, and the options that lead to each method.
@@ -156,7 +156,9 @@ def test_a_symbolic_height_and_width(operator, options):
     (x,) = normal(1, (2, 4, 7, 8))
     for platform in ("cpu", "cuda", "tpu"):
         exported = jax.export.export(step, platforms=[platform], disabled_checks=unchecked)(symbolic, w)
-        assert_close(exported.call(x, w), step(x, w))
+        with without_llvm_passes(platform != "cpu"):
+            found = exported.call(x, w)
+        assert_close(found, step(x, w))
 
 
 @pytest.mark.parametrize(("stride", "dilation"), [(2, 3), (2, 2), (16, 3)])

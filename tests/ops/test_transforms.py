@@ -17,7 +17,7 @@ from jax.test_util import check_grads
 from handgrad import ops
 from support import assert_close, derivatives, lowered, normal, plain_batch_norm
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = pytest.mark.usefixtures("x64", "quick_compiles")
 
 
 class Operator(NamedTuple):

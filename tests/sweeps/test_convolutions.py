@@ -33,6 +33,8 @@ RARE = {
     "a result larger than its input": Drawn(2, 9, 12, [5, 6], [3, 3], [1, 1], [1, 1], [(2, 2)] * 2),
     "uneven padding, on y": Drawn(3, 9, 1, [8, 8], [3, 3], [2, 2], [1, 1], [(0, 1)] * 2),
     "a batch too small to stack": Drawn(1, 4, 4, [4, 4], [5, 5], [2, 2], [1, 1], [(2, 2)] * 2),
+    "a small depthwise kernel": Drawn(2, 1, 1, [7, 9], [3, 2], [1, 1], [1, 2], [(1, 1), (2, 0)], 12),
+    "a weight that needs no transpose": Drawn(2, 1, 1, [20], [3], [1], [1], [(1, 1)]),
     "a full matrix unit": Drawn(2, 8, 8, [6], [3], [2], [1], [(1, 1)], 32),
     "few cells, wide, and many": Drawn(24, 96, 200, [4, 4], [3, 3], [1, 1], [1, 1], [(1, 1)] * 2),
 }

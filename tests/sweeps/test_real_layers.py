@@ -6,11 +6,14 @@ import math
 
 import jax
 import numpy as np
+import pytest
 
 import reference
 from benchmarks.layers import published_layers, with_gradients
 from every_method import assert_within, each_way, whole_numbers
 from handgrad import ops
+
+pytestmark = pytest.mark.no_cover  # the drawn problems must reach every branch on their own
 
 PUBLISHED = published_layers()
 SPECIAL = [

@@ -12,12 +12,14 @@ from every_method import assert_within, each_way, log_uniform, whole_numbers
 from handgrad import ops
 
 # The rank, the method, and the ranges of the channels, the image's size and the grid's.
+# Neighbours take the three padding modes in turn, so every seed gives each mode to both filters.
 SAMPLINGS = {
     "wide features": (2, "linear", (64, 300), (8, 30), (10, 30)),
     "many points": (2, "linear", (1, 4), (8, 20), (70, 110)),
     "volume": (3, "linear", (1, 4), (2, 10), (4, 12)),
     "tiny images": (2, "cubic", (1, 9), (1, 4), (5, 12)),
     "signal": (1, "cubic", (1, 40), (100, 900), (100, 900)),
+    "picture": (2, "cubic", (1, 4), (8, 20), (5, 12)),
     "labels": (3, "nearest", (1, 9), (1, 12), (4, 12)),
 }
 # The rank, and the ranges of the channels, the size, the window, the stride and the dilation.
