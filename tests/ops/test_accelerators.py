@@ -78,6 +78,14 @@ def test_a_window_that_is_the_whole_input(size):
     assert_close(found, (reference.conv(x, w, **options), reference.conv_grads(x, w, dy, **options)))
 
 
+def test_nan_stays_in_its_group_when_other_blocks_of_groups_are_finite(platform):
+    x, w = normal(0, (1, 512, 6), (512, 8, 3), dtype="float32")
+    x[0, 9, 2] = np.nan
+    expected = np.zeros((1, 512, 6), bool)
+    expected[0, 8:16, 1:4] = True
+    np.testing.assert_array_equal(np.isnan(ops.conv(x, w, padding=1, groups=64)), expected)
+
+
 def test_nan_stays_in_its_example_when_tiny_images_are_stacked():
     options = {"stride": [2], "padding": [(2, 2)], "dilation": [1], "groups": 1}
     x, w, dy = normal(0, (4, 2, 5), (3, 2, 5), (4, 3, 3))

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import reference
 from handgrad import ops
+from handgrad.ops._warp.strips import STRIP_ELEMENTS
 from support import assert_close, lowered, normal, value_and_grads
 
 
@@ -37,6 +38,13 @@ def test_no_nan_crosses_the_edge_of_the_image(method, reach):
         sample, [np.ones((1, 2, 4, 4)), grid[:, :, 1:]], jnp.full((1, 2, 1, 3), np.nan)
     )
     assert not dx.any() and not dgrid.any()
+
+
+def test_a_last_strip_that_is_partly_filled_counts_each_point_once():
+    x, grid, dy = normal(0, (2, 300, 9, 8), (2, 23, 21, 2), (2, 300, 23, 21), dtype="float32")
+    assert dy.size > 2 * STRIP_ELEMENTS
+    _, (dx, _) = value_and_grads(ops.grid_sample, [x, grid], dy)
+    assert_close(dx, reference.grid_sample(*(a.astype(float) for a in (x, grid, dy)))[1], 1e-5)
 
 
 def test_export_with_symbolic_channels_and_points():
