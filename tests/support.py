@@ -100,11 +100,17 @@ def random_conv(seed, *, rank=None, groups=None, channels=None, **fixed):
 
 
 @contextlib.contextmanager
-def without_llvm_passes(holds=True):
-    """XLA still simplifies and fuses. The CPU's machine code says nothing of a GPU's or a TPU's methods."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", before or holds)
+def jax_options(options):
+    before = {name: jax.config.values[name] for name in options}
     try:
+        for name, value in options.items():
+            jax.config.update(name, value)
         yield
     finally:
-        jax.config.update("jax_disable_most_optimizations", before)
+        for name, value in before.items():
+            jax.config.update(name, value)
+
+
+def without_llvm_passes(holds=True):
+    """XLA still simplifies and fuses. The CPU's machine code says nothing of a GPU's or a TPU's methods."""
+    return jax_options({"jax_disable_most_optimizations": True} if holds else {})

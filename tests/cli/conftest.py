@@ -11,6 +11,7 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 from handgrad.cli.main import main
+from support import jax_options
 
 jax.devices()  # starts JAX now, or the first `--devices` would fix the count for all later tests
 
@@ -32,15 +33,11 @@ def compiling(cache_folder):
 
 @contextmanager
 def configured(options):
-    before = {name: jax.config.values[name] for name in options}
     try:
-        for name, value in options.items():
-            jax.config.update(name, value)
-        compilation_cache.reset_cache()
-        yield
+        with jax_options(options):
+            compilation_cache.reset_cache()
+            yield
     finally:
-        for name, value in before.items():
-            jax.config.update(name, value)
         compilation_cache.reset_cache()
 
 

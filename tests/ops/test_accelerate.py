@@ -14,7 +14,7 @@ from jax import lax
 
 from handgrad import ops
 from handgrad.ops._lax import bridge
-from support import assert_close, normal
+from support import assert_close, jax_options, normal
 
 pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("quick_compiles")]
 X, W = normal(0, (4, 3, 6), (3, 3, 3), dtype="float32")
@@ -209,12 +209,8 @@ FLAGS = [f"jax_{name}3" for name in ("scan", "remat", "custom_jvp", "custom_vjp"
 @pytest.fixture(params=["today's primitives", "the next"])
 def primitives(request):
     flags = [flag for flag in FLAGS if hasattr(jax.config, flag)] if request.param == "the next" else []
-    before = {flag: getattr(jax.config, flag) for flag in flags}
-    for flag in flags:
-        jax.config.update(flag, True)
-    yield
-    for flag, value in before.items():
-        jax.config.update(flag, value)
+    with jax_options(dict.fromkeys(flags, True)):
+        yield
 
 
 @pytest.mark.usefixtures("primitives")
