@@ -46,14 +46,17 @@ $(BIN)/python:
 CHIPS ?= h100 tpu
 COMPILED_JAX := 0.12.1
 NEW_PYTHON ?= $(shell .ci/newest-python)
+FUSED := XLA_FLAGS=--xla_gpu_experimental_enable_conv_fusion=true
 EXTRA_h100 := cuda13
 EXTRA_tpu := tpu
 
 bench-compiled: $(CHIPS:%=.venv-%/has-compiler)
 	set -e; for chip in $(CHIPS); do .venv-$$chip/bin/python -m benchmarks.compiled $$chip $(ARGS); done
 
+# A GPU is guarded under both of XLA's convolution pipelines.
 test-compiled: $(CHIPS:%=.venv-%/has-compiler)
 	set -e; for chip in $(CHIPS); do .venv-$$chip/bin/python -m benchmarks.compiled.guards $$chip; done
+	$(if $(filter h100,$(CHIPS)),$(FUSED) .venv-h100/bin/python -m benchmarks.compiled.guards h100)
 
 .venv-%/has-compiler: Makefile | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(NEW_PYTHON) $(@D)

@@ -1,6 +1,6 @@
 """The layers of `networks.py` in handgrad, plain JAX, Flax and PyTorch, over one list of weights.
 
-Weights are float32, made in call order, as Flax holds them: `(k, k, in / groups, out)`. Channels-first
+Weights are float32, made in call order, as Flax holds them: `(*kernel, in / groups, out)`. Channels-first
 libraries get them in PyTorch's order. A layer computes in its input's dtype.
 """
 
@@ -23,6 +23,7 @@ HAS_FLAX = importlib.util.find_spec("flax") is not None
 class Library:
     relu: Any = staticmethod(jax.nn.relu)
     relu6: Any = staticmethod(jax.nn.relu6)
+    silu: Any = staticmethod(jax.nn.silu)
     layout = "channels_last"
 
     def __init__(self, weights: Iterable[Any], stats: Iterable[Any], axis_name: str | None = None) -> None:
@@ -49,15 +50,19 @@ class Library:
     def concatenate(self, *parts: Any) -> Any:
         return jnp.concatenate(parts, self.channel_axis)
 
+    def block(self, function: Any, x: Any, *options: Any) -> Any:
+        """`function(self, x, *options)`: a part of a network that a user might checkpoint."""
+        return function(self, x, *options)
+
 
 class Handgrad(Library):
-    kernel_layout: str | None = "HWIO"
-
     def conv(self, x: Any, width: int, k: int, stride: int = 1, groups: int = 1) -> Any:
         return ops.conv(x, next(self.weights), **self._options(x, k, stride, groups))
 
     def up(self, x: Any, width: int, k: int) -> Any:
-        return ops.conv_transpose(x, next(self.weights)[::-1, ::-1], **self._options(x, k, 2, 1))
+        return ops.conv_transpose(
+            x, jnp.flip(next(self.weights), range(x.ndim - 2)), **self._options(x, k, 2, 1)
+        )
 
     def norm(self, x: Any) -> Any:
         arrays = x, *next(self.weights), next(self.old_stats)
@@ -65,15 +70,19 @@ class Handgrad(Library):
         self.stats.append(stats)
         return y
 
+    def group_norm(self, x: Any, groups: int) -> Any:
+        return ops.group_norm(x, groups, *next(self.weights), layout=self.layout)
+
     def _options(self, x: Any, k: int, stride: int, groups: int) -> dict[str, Any]:
+        kernel_layout = "DHW"[5 - x.ndim :] + "IO" if self.layout == "channels_last" else None
         sliding = {"stride": stride, "padding": (k - 1) // 2, "groups": groups}
-        return sliding | {"layout": self.layout, "kernel_layout": self.kernel_layout, "dtype": x.dtype}
+        return sliding | {"layout": self.layout, "kernel_layout": kernel_layout, "dtype": x.dtype}
 
 
 class ChannelsFirst(Handgrad):
     """handgrad's default layouts, for images and kernels, which are PyTorch's."""
 
-    layout, kernel_layout = "channels_first", None
+    layout = "channels_first"
 
     def up(self, x: Any, width: int, k: int) -> Any:
         return ops.conv_transpose(x, next(self.weights), **self._options(x, k, 2, 1))
@@ -105,11 +114,12 @@ class Flax(Library):
 
     def conv(self, x: Any, width: int, k: int, stride: int = 1, groups: int = 1) -> Any:
         options = {"feature_group_count": groups, "use_bias": False, "dtype": x.dtype}
-        layer = self.nn.Conv(width, (k, k), stride, (k - 1) // 2, **options)
+        layer = self.nn.Conv(width, (k,) * (x.ndim - 2), stride, (k - 1) // 2, **options)
         return layer.apply({"params": {"kernel": next(self.weights)}}, x)
 
     def up(self, x: Any, width: int, k: int) -> Any:
-        layer = self.nn.ConvTranspose(width, (k, k), (2, 2), use_bias=False, dtype=x.dtype)
+        rank = x.ndim - 2
+        layer = self.nn.ConvTranspose(width, (k,) * rank, (2,) * rank, use_bias=False, dtype=x.dtype)
         return layer.apply({"params": {"kernel": next(self.weights)}}, x)
 
     def norm(self, x: Any) -> Any:
@@ -122,30 +132,51 @@ class Flax(Library):
         self.stats.append(ops.BatchNormStats(**new["batch_stats"]))
         return y
 
+    def group_norm(self, x: Any, groups: int) -> Any:
+        options = {"epsilon": 1e-5, "dtype": x.dtype}
+        is_instance = groups == x.shape[-1]
+        layer = self.nn.InstanceNorm(**options) if is_instance else self.nn.GroupNorm(groups, **options)
+        return layer.apply({"params": dict(zip(("scale", "bias"), next(self.weights)))}, x)
+
+
+class FlaxInBlocks(Flax):
+    """With a `jax.checkpoint` around each block."""
+
+    def block(self, function: Any, x: Any, *options: Any) -> Any:
+        def with_stats(x: Any) -> Any:
+            inner = Flax(self.weights, self.old_stats, self.axis_name)
+            return function(inner, x, *options), inner.stats
+
+        y, stats = jax.checkpoint(with_stats)(x)
+        self.stats += stats
+        return y
+
 
 class Initialiser(Library):
     """Follows only the channel counts, and records the weights and statistics that a network needs."""
 
-    relu = relu6 = max_pool = staticmethod(lambda x: x)
+    relu = relu6 = silu = max_pool = staticmethod(lambda x: x)
 
-    def __init__(self, network: Any, channels: int) -> None:
+    def __init__(self, network: Any, shape: tuple[int, ...]) -> None:
         super().__init__([], [])
         self.made, self.transposed = list[Any](), set[int]()
-        network(self, np.zeros((1, 1, 1, channels)))
+        network(self, np.zeros((1,) * (len(shape) - 1) + shape[-1:]))
 
     def conv(self, x: Any, width: int, k: int, stride: int = 1, groups: int = 1) -> Any:
-        inputs = x.shape[-1] // groups
-        self.made.append(normal(k, k, inputs, width) / np.float32(k * inputs**0.5))
-        return np.zeros((1, 1, 1, width))
+        inputs, rank = x.shape[-1] // groups, x.ndim - 2
+        self.made.append(normal(*(k,) * rank, inputs, width) / np.float32(k**rank * inputs) ** 0.5)
+        return np.zeros((*x.shape[:-1], width))
 
     def up(self, x: Any, width: int, k: int) -> Any:
         self.transposed.add(len(self.made))
         return self.conv(x, width, k)
 
     def norm(self, x: Any) -> Any:
-        ones, zeros = np.ones(x.shape[-1], np.float32), np.zeros(x.shape[-1], np.float32)
-        self.made.append((ones, zeros))
-        self.stats.append(ops.BatchNormStats(zeros, ones))
+        self.stats.append(ops.BatchNormStats(*np.float32([[0], [1]]).repeat(x.shape[-1], 1)))
+        return self.group_norm(x, 1)
+
+    def group_norm(self, x: Any, groups: int) -> Any:
+        self.made.append((np.ones(x.shape[-1], np.float32), np.zeros(x.shape[-1], np.float32)))
         return x
 
     def weights_for(self, library: type[Library]) -> list[Any]:

@@ -28,12 +28,20 @@ def bottleneck(lib: Any, x: Any, width: int, stride: int = 1, projects: bool = F
 
 
 def resnet50(lib: Any, x: Any) -> Any:
-    x = imagenet_stem(lib, x)
+    x = lib.block(imagenet_stem, x)
     for width, blocks, stride in [(64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2)]:
-        x = bottleneck(lib, x, width, stride, projects=True)
+        x = lib.block(bottleneck, x, width, stride, True)
         for _ in range(blocks - 1):
-            x = bottleneck(lib, x, width)
+            x = lib.block(bottleneck, x, width)
     return lib.conv(lib.pool(x), 1000, 1)
+
+
+def inverted_residual(lib: Any, x: Any, channels: int, width: int, stride: int) -> Any:
+    hidden = channels if width == 16 else 6 * channels
+    y = x if width == 16 else lib.relu6(lib.conv_norm(x, hidden, 1))
+    y = lib.relu6(lib.conv_norm(y, hidden, 3, stride, groups=hidden))
+    y = lib.conv_norm(y, width, 1)
+    return x + y if (stride, channels) == (1, width) else y
 
 
 def mobilenet(lib: Any, x: Any, classes: int = 10) -> Any:
@@ -42,26 +50,41 @@ def mobilenet(lib: Any, x: Any, classes: int = 10) -> Any:
     stages = [(16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)]
     for width, blocks, first_stride in stages:
         for stride in [first_stride] + [1] * (blocks - 1):
-            hidden = channels if width == 16 else 6 * channels
-            y = x if width == 16 else lib.relu6(lib.conv_norm(x, hidden, 1))
-            y = lib.relu6(lib.conv_norm(y, hidden, 3, stride, groups=hidden))
-            y = lib.conv_norm(y, width, 1)
-            x, channels = x + y if (stride, channels) == (1, width) else y, width
+            x, channels = lib.block(inverted_residual, x, channels, width, stride), width
     return lib.conv(lib.pool(lib.relu6(lib.conv_norm(x, 1280, 1))), classes, 1)
 
 
-def unet(lib: Any, x: Any) -> Any:
-    def block(x: Any, width: int, stride: int = 1) -> Any:
-        x = lib.relu(lib.conv_norm(x, width, 3, stride))
-        return lib.relu(lib.conv_norm(x, width, 3))
+def unet(lib: Any, x: Any, instance_norm: bool = False) -> Any:
+    def two_layers(lib: Any, x: Any, width: int, first_stride: int = 1) -> Any:
+        for stride in (first_stride, 1):
+            x = lib.conv(x, width, 3, stride)
+            x = lib.relu(lib.group_norm(x, width) if instance_norm else lib.norm(x))
+        return x
 
-    skips = [block(x, 32)]
+    def upward(lib: Any, x: Any, skip: Any, width: int) -> Any:
+        return two_layers(lib, lib.concatenate(lib.up(x, width, 2), skip), width)
+
+    skips = [lib.block(two_layers, x, 32)]
     for width in (64, 128, 256):
-        skips.append(block(skips[-1], width, 2))
+        skips.append(lib.block(two_layers, skips[-1], width, 2))
     x = skips.pop()
     for width in (128, 64, 32):
-        x = block(lib.concatenate(lib.up(x, width, 2), skips.pop()), width)
+        x = lib.block(upward, x, skips.pop(), width)
     return lib.conv(x, 1, 1)
+
+
+def diffusion(lib: Any, x: Any, blocks: int) -> Any:
+    """The residual blocks of a diffusion model's U-Net."""
+
+    def residual(lib: Any, x: Any) -> Any:
+        y = x
+        for _ in range(2):
+            y = lib.conv(lib.silu(lib.group_norm(y, 32)), x.shape[-1], 3)
+        return x + y
+
+    for _ in range(blocks):
+        x = lib.block(residual, x)
+    return x
 
 
 def discriminator(lib: Any, x: Any) -> Any:
@@ -116,4 +139,11 @@ BLOCKS = {
 LARGE_NETWORKS = {
     "ResNet-50": (resnet50, (128, 224, 224, 3)),
     "MobileNetV2": (functools.partial(mobilenet, classes=1000), (128, 224, 224, 3)),
+}
+# Those whose memory is compared.
+DEEP_NETWORKS = LARGE_NETWORKS | {
+    "U-Net": (unet, (16, 512, 512, 3)),
+    "3-D U-Net": (functools.partial(unet, instance_norm=True), (2, 128, 128, 128, 4)),
+    "Four diffusion blocks": (functools.partial(diffusion, blocks=4), (32, 64, 64, 320)),
+    "One diffusion block": (functools.partial(diffusion, blocks=1), (32, 64, 64, 320)),
 }

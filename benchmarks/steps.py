@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from benchmarks import pytorch
-from benchmarks.libraries import ChannelsFirst, Flax, Handgrad, Initialiser, Library, PyTorch
+from benchmarks.libraries import ChannelsFirst, Flax, FlaxInBlocks, Handgrad, Initialiser, Library, PyTorch
 from benchmarks.networks import NETWORKS, discriminator
 from benchmarks.table import Table
 from benchmarks.timing import ON_CPU, ROUNDS_OF_STEPS, Compiled, Mismatch, Timed, check, normal, race
@@ -16,6 +16,19 @@ from handgrad import ops
 
 LEARNING_RATE = 1e-3
 Network = Callable[[Any, Any], Any]
+with_saveable = functools.partial(jax.checkpoint, policy=ops.saveable)
+# Each library, with what goes around its loss.
+WAYS: dict[str, Any] = {
+    "Flax": (Flax,),
+    "handgrad": (Handgrad,),
+    "saveable": (Handgrad, with_saveable),
+    "Flax, accelerate and saveable": (Flax, lambda loss: with_saveable(ops.accelerate(loss))),
+    "Flax, dots_saveable": (
+        Flax,
+        functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.dots_saveable),
+    ),
+    "Flax, a checkpoint for each block": (FlaxInBlocks,),
+}
 
 
 def against_rivals() -> None:
@@ -64,7 +77,7 @@ class Training:
 
     def __init__(self, network: Network, shape: Any, dtype: str, penalty: bool = False) -> None:
         self.network, self.dtype, self.penalty = network, dtype, penalty
-        self.x, self.initial = normal(*shape), Initialiser(network, shape[-1])
+        self.x, self.initial = normal(*shape), Initialiser(network, shape)
 
     def call(self, library: type[Library], wrap: Callable[..., Any] = lambda loss: loss) -> tuple[Any, ...]:
         """The step, then its arguments."""

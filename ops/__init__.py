@@ -4,6 +4,7 @@ from . import _fast  # noqa: F401 (its methods register themselves)
 from ._tools.accelerate import accelerate
 from ._tools.explain import explain
 from ._tools.lax_convolutions import conv_general_dilated
+from ._tools.saveable import saveable
 from ._tools.switch import methods
 from ._tools.tune import tune
 from .affine import affine_grid
@@ -42,6 +43,7 @@ __all__ = [
     "max_unpool",
     "methods",
     "resize",
+    "saveable",
     "sync_batch_norm",
     "tune",
     "unfold",

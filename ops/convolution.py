@@ -161,8 +161,9 @@ def _compute(call: ConvCall, x: Array, other: Array, bias: Array | None = None) 
     assert axes
     x, other = call.layout.to_canonical(x.astype(call.dtype)), other.astype(call.dtype)
     if problem.map is Map.WEIGHT_GRAD:
-        return convolve(problem, call.pad(x), call.layout.to_canonical(other)).transpose(np.argsort(axes))
-    y = convolve(problem, call.pad(x) if problem.map is Map.FORWARD else x, other.transpose(axes))
+        dw = _like_lax(convolve, problem, call.pad(x), call.layout.to_canonical(other))
+        return dw.transpose(np.argsort(axes))
+    y = _like_lax(convolve, problem, call.pad(x) if problem.map is Map.FORWARD else x, other.transpose(axes))
     if problem.map is Map.INPUT_GRAD and call.pad_mode:  # the adjoint of copying pixels adds them back
         unpadded = jnp.zeros_like(y, shape=(y.shape[0], *call.problem.geometry.input_size, y.shape[-1]))
         (y,) = jax.vjp(call.pad, unpadded)[1](y)
@@ -249,9 +250,10 @@ def solve(problem: Problem, lhs: Array, rhs: Array) -> Array:
 def _gradient(problem: Problem, number: int, operands: Sequence[Array], cotangent: Array) -> Array:
     given = dict(zip(problem.map.arrange(x="x", w="w", y="y"), [*operands, cotangent]))
     which = problem.map.arrange(x=Map.INPUT_GRAD, w=Map.WEIGHT_GRAD, y=Map.FORWARD)[number]
-    return convolve.bind(problem.as_gradient(which), *which.arrange(**given)[:2])
+    return _like_lax(convolve.bind, problem.as_gradient(which), *which.arrange(**given)[:2])
 
 
+_like_lax = functools.partial(conv_parts.seen_as_lax, solve)
 convolve: Operator = Operator(
     "conv",
     Layer,

@@ -10,23 +10,24 @@ import jax
 from benchmarks import warping
 from benchmarks.layers import BATCH_FACTOR, Layer, listed_layers, random_layers, reported_layers, small_layers
 from benchmarks.libraries import ChannelsFirst, Flax, Handgrad
-from benchmarks.networks import BLOCKS, LARGE_NETWORKS
+from benchmarks.networks import BLOCKS, DEEP_NETWORKS, LARGE_NETWORKS
 from benchmarks.pooling import USES, with_gradient
+from benchmarks.steps import WAYS
 from benchmarks.table import Table
 from handgrad.models import mobilenet, resnet
 
 from . import work
-from .chips import CHIPS, counts_for
+from .chips import CHIPS, counts_for, describe
 from .counts import Counts
 
-SECTIONS = ["listed", "small", "random", "channels-first", "blocks", "pooling", "warping", "steps"]
+SECTIONS = ["listed", "small", "random", "channels-first", "blocks", "pooling", "warping", "steps", "memory"]
 
 
 class Comparison(Table):
     """A row per program: its estimated time, its costs over the rival's, and both programs' counts."""
 
     def __init__(self, chip: str, title: str, rival: str, *more: str) -> None:
-        self.cost, unit = ("megacycles", "Mcycles") if chip == "tpu" else ("microseconds", "modelled µs")
+        unit = "Mcycles" if chip == "tpu" else "modelled µs"
         self.counted = ["collectives", "loops", "branches"]
         self.counted += [] if chip == "tpu" else ["cudnn_calls", "zero_fills", "narrow_megabytes"]
         ratios = [f"{name} / {rival}" for name in ("time", *more, "bytes", "scratch", "kernels")]
@@ -35,11 +36,11 @@ class Comparison(Table):
         )
 
     def compare(self, name: str, ours: Counts, rival: Counts, *more: Counts) -> None:
-        times = [getattr(counts, self.cost) / getattr(rival, self.cost) for counts in (ours, *more)]
+        times = [counts.time / rival.time for counts in (ours, *more)]
         scratch = (ours.scratch_megabytes + 0.1) / (rival.scratch_megabytes + 0.1)  # either may have none
         ratios = *times, ours.megabytes / rival.megabytes, scratch, ours.kernels / rival.kernels
         pairs = [f"{getattr(ours, name):.0f}, {getattr(rival, name):.0f}" for name in self.counted]
-        self.add(name, getattr(ours, self.cost), *ratios, *pairs)
+        self.add(name, ours.time, *ratios, *pairs)
 
 
 def layers(chip: str, title: str, cases: Sequence[Layer], channels_last: bool = True) -> None:
@@ -90,6 +91,18 @@ def steps(chip: str) -> None:
         table.compare(name, ours, work.library_step(chip, network, shape, Flax))
 
 
+def memory(chip: str) -> None:
+    ways = [way for way in WAYS if way != "Flax"]
+    table = Table("Training steps: scratch memory and time over Flax's", ["Flax's MB", *ways])
+    for name in DEEP_NETWORKS:
+        flax, *others = (work.training_step(chip, name, way) for way in WAYS)
+        pairs = (
+            f"{each.scratch_megabytes / flax.scratch_megabytes:.2f}, {each.time / flax.time:.2f}"
+            for each in others
+        )
+        table.add(name, flax.scratch_megabytes, *pairs)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compiled", description=__doc__)
     parser.add_argument("chip", choices=CHIPS)
@@ -101,7 +114,7 @@ def main() -> None:
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"unknown sections {sorted(unknown)}: choose from {SECTIONS}")
     chip = arguments.chip
-    print(f"Compiled by JAX {jax.__version__} for one {CHIPS[chip]}, in bfloat16, and not run")
+    print(f"Compiled by JAX {jax.__version__} for one {describe(chip)}, in bfloat16, and not run")
     for section in arguments.sections or SECTIONS:
         match section:
             case "listed":
@@ -120,6 +133,8 @@ def main() -> None:
                 warps(chip)
             case "steps":
                 steps(chip)
+            case "memory":
+                memory(chip)
 
 
 main()

@@ -10,6 +10,8 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
+from handgrad.ops._fast.hints import fuses_convolutions
+
 from .counts import Counts, count, load_widths
 
 CHIPS = {"h100": "H100", "tpu": "TPU v5e"}
@@ -19,6 +21,11 @@ _GPU_REPORTS = {
     "xla_dump_emitter_re": "ptx|llvm$",
     "xla_gpu_dump_llvmir": True,
 }
+
+
+def describe(chip: str) -> str:
+    pipeline = f", with the {'newer' if fuses_convolutions() else 'older'} convolution pipeline"
+    return CHIPS[chip] + pipeline * (chip == "h100")
 
 
 @functools.cache

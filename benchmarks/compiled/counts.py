@@ -29,6 +29,11 @@ class Counts:
     loops: int = 0
     branches: int = 0
 
+    @property
+    def time(self) -> float:
+        """In the unit that the chip's compiler estimates."""
+        return self.megacycles or self.microseconds
+
 
 @dataclasses.dataclass
 class Instruction:
@@ -48,16 +53,16 @@ def count(text: str, scratch_bytes: int, load_widths: Mapping[str, float]) -> Co
         counts.loops += operation == "while"
         counts.branches += operation == "conditional"
         counts.collectives += bool(_COLLECTIVE.match(operation))
-        counts.cudnn_calls += "__cudnn" in instruction.attributes
+        is_cudnn = any(re.search("__cudnn|convolution_kind", each.attributes) for each in body)
+        counts.cudnn_calls += is_cudnn
         if cycles := re.search(r'"estimated_cycles":"(\d+)"', instruction.attributes):
             counts.megacycles += int(cycles[1]) / 1e6
         if operation != "conditional" and not operation.endswith("-done"):
             counts.kernels += 1
             counts.megabytes += size / 1e6
             counts.microseconds += _microseconds(instruction, size, body, types)
-            counts.narrow_megabytes += (
-                size / 1e6 * (load_widths.get(re.sub(r"\W", "_", instruction.name), 4) < 4)
-            )
+            is_narrow = not is_cudnn and load_widths.get(re.sub(r"\W", "_", instruction.name), 4) < 4
+            counts.narrow_megabytes += size / 1e6 * is_narrow
         counts.zero_fills += any(map(_fills_zeros, body))
     return counts
 
@@ -121,7 +126,9 @@ def _arithmetic_microseconds(instruction: Instruction, types: Mapping[str, str])
         for each in (*(types[name] for name in instruction.operands[:2]), instruction.result)
     ]
     lhs, rhs, result = ([int(n) for n in re.findall(r"\d+", size)] for _, _, size in arrays)
-    if labels := re.search(r"dim_labels=\w+_(\w+)->", attributes):
+    if labels := re.search(r"dim_labels=(\w+)_\w+->.*kind=dgrad", attributes):  # it skips the inserted zeros
+        products = math.prod(lhs) * math.prod(rhs) / lhs[labels[1].index("f")]
+    elif labels := re.search(r"dim_labels=\w+_(\w+)->", attributes):
         w, y = (
             (result, rhs)
             if "BackwardFilter" in attributes

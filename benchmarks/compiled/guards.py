@@ -7,9 +7,10 @@ from typing import NamedTuple
 from benchmarks.layers import BATCH_FACTOR, listed_layers, reported_layers, small_layers
 from benchmarks.libraries import Flax, Handgrad
 from benchmarks.networks import BLOCKS
+from handgrad.ops._fast.hints import fuses_convolutions
 
 from . import work
-from .counts import Counts
+from .chips import describe
 
 
 class Limits(NamedTuple):
@@ -20,12 +21,13 @@ class Limits(NamedTuple):
     zero_fills: float = 1
 
 
+FUSED = fuses_convolutions()  # under that pipeline, lax has less to spare
 LAYERS = {
     "h100": {
         **{layer.name: Limits() for layer in small_layers()},
         **dict.fromkeys(["resnet_stem", "resnet_3x3_strided", "depthwise_5x5_strided"], Limits()),
         "from_noise": Limits(time=1.1),  # the launch of one more small kernel
-        "mobilenet_depthwise_strided": Limits(0.95, 0.7, zero_fills=0),
+        "mobilenet_depthwise_strided": Limits(0.95, 0.75 if FUSED else 0.7, zero_fills=0),
         "strided_dilated": Limits(0.5, 0.5, zero_fills=0),
         "dcgan_up": Limits(0.5, 0.5, zero_fills=0),
         "depthwise_up": Limits(0.55, 0.5, zero_fills=0),
@@ -33,11 +35,10 @@ LAYERS = {
     "tpu": {"dcgan_up": Limits(time=1.05), "resnext_grouped": Limits(time=0.5)},
 }
 GUARDED_BLOCKS = {"h100": ["bottlenecks, early"], "tpu": ["bottlenecks, early", "bottlenecks, middle"]}
+SAVEABLE_SCRATCH = {"ResNet-50": 0.6} | dict.fromkeys(
+    ["MobileNetV2", "U-Net", "3-D U-Net", "Four diffusion blocks"], 0.66
+)
 Guard = tuple[str, float, float]  # a name, a figure and its limit
-
-
-def _time(chip: str, counts: Counts) -> float:
-    return counts.megacycles if chip == "tpu" else counts.microseconds
 
 
 def _layers(chip: str) -> Iterator[Guard]:
@@ -46,7 +47,7 @@ def _layers(chip: str) -> Iterator[Guard]:
             stock = work.layer(chip, layer.times(BATCH_FACTOR), "lax")
             for way in ("handgrad", "accelerate")[: 1 + (chip == "h100")]:
                 ours, name = work.layer(chip, layer.times(BATCH_FACTOR), way), f"{layer.name} by {way}"
-                yield f"{name}, time over lax's", _time(chip, ours) / _time(chip, stock), limits.time
+                yield f"{name}, time over lax's", ours.time / stock.time, limits.time
                 yield f"{name}, loops", ours.loops, 0
                 if chip == "h100":
                     yield f"{name}, bytes over lax's", ours.megabytes / stock.megabytes, limits.megabytes
@@ -57,11 +58,7 @@ def _layers(chip: str) -> Iterator[Guard]:
 def _blocks(chip: str) -> Iterator[Guard]:
     for name in GUARDED_BLOCKS[chip]:
         ours, flax = (work.block(chip, *BLOCKS[name], library) for library in (Handgrad, Flax))
-        yield (
-            f"{name}, time over Flax's",
-            _time(chip, ours) / _time(chip, flax),
-            0.95 if chip == "h100" else 1.02,
-        )
+        yield f"{name}, time over Flax's", ours.time / flax.time, 0.95 if chip == "h100" else 1.02
         yield f"{name}, scratch over Flax's", ours.scratch_megabytes / flax.scratch_megabytes, 1.1
         if chip == "h100":
             yield f"{name}, bytes over Flax's", ours.megabytes / flax.megabytes, 1.02
@@ -79,13 +76,24 @@ def _float32_stack(chip: str) -> Iterator[Guard]:
         yield "float32 stack, bytes over Flax's", ours.megabytes / flax.megabytes, 1.02
 
 
+def _saveable(chip: str) -> Iterator[Guard]:
+    for name, limit in SAVEABLE_SCRATCH.items() if chip == "h100" else ():
+        ours, flax = (work.training_step(chip, name, way) for way in ("saveable", "Flax"))
+        yield (
+            f"{name} with saveable, scratch over Flax's",
+            ours.scratch_megabytes / flax.scratch_megabytes,
+            limit,
+        )
+        yield f"{name} with saveable, time over Flax's", ours.time / flax.time, 1
+
+
 def main(chip: str) -> int:
     verdicts = []
-    for guards in (_layers, _blocks, _float32_stack):
+    for guards in (_layers, _blocks, _float32_stack, _saveable):
         for name, figure, limit in guards(chip):
             verdicts.append(round(figure, 2) <= limit)
             print(f"{'ok' if verdicts[-1] else 'FAILED':6} {name}: {figure:.3g}, at most {limit}", flush=True)
-    print(f"{chip}: {verdicts.count(True)} passed, {verdicts.count(False)} failed")
+    print(f"{describe(chip)}: {verdicts.count(True)} passed, {verdicts.count(False)} failed")
     return int(not all(verdicts))
 
 

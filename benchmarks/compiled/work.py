@@ -10,6 +10,8 @@ from jax import ShapeDtypeStruct, lax
 
 from benchmarks.layers import Layer, with_gradients
 from benchmarks.libraries import Initialiser, Library
+from benchmarks.networks import DEEP_NETWORKS
+from benchmarks.steps import WAYS, Training
 from handgrad import ops
 
 from .chips import counts_for, mesh
@@ -31,7 +33,7 @@ def block(
     chip: str, network: Network, shape: Any, library: type[Library], dtype: str = "bfloat16", devices: int = 1
 ) -> Counts:
     """With several devices, each has a batch of `shape`, and the norms are synced."""
-    initial, axis_name = Initialiser(network, shape[-1]), "devices" if devices > 1 else None
+    initial, axis_name = Initialiser(network, shape), "devices" if devices > 1 else None
     weights = initial.weights_for(library)
     if library.layout == "channels_first":
         shape = (shape[0], shape[-1], *shape[1:-1])
@@ -62,6 +64,12 @@ def block(
     )
 
 
+def training_step(chip: str, name: str, way: str) -> Counts:
+    """Of one of the deep networks, in one of the `WAYS` to save memory."""
+    step, *arguments = Training(*DEEP_NETWORKS[name], "bfloat16").call(*WAYS[way])
+    return counts_for(chip, step, *arguments)
+
+
 def shipped_step(chip: str, model: Any, shape: Any, **architecture: Any) -> Counts:
     params, state = jax.eval_shape(functools.partial(model.init, **architecture), jax.random.key(0))
     return _step(chip, functools.partial(model.apply, training=True), params, state, shape)
@@ -72,7 +80,7 @@ def library_step(chip: str, network: Network, shape: Any, library: type[Library]
         layers = library(weights, stats, None)
         return network(layers, x)[:, 0, 0].astype("float32"), layers.stats
 
-    initial = Initialiser(network, shape[-1])
+    initial = Initialiser(network, shape)
     return _step(chip, apply, initial.made, initial.stats, shape)
 
 

@@ -1,19 +1,24 @@
-"""Gives each device its part of a convolution, and each element of a `vmap` its part of a larger one."""
+"""A convolution under JAX's transforms: on several devices, in a checkpoint and in a `vmap`."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
+from .cases import Layer
 from .conv_calls import ConvCall
+from .conv_faults import on_lax
 from .geometry import Map, Problem, Solver
 from .halo import on_parts
 from .layout import Layout
+from .platform import Site
 from .sharding import auto_sharded, on_each_device, spec_of, splits_only_the_batch
+from .stand_in import Question, standing_in
 from .window import Pairs
 
 
@@ -60,6 +65,18 @@ def _part_of(call: ConvCall) -> tuple[ConvCall, Pairs]:
     geometry = dataclasses.replace(geometry, input_size=tuple(sizes), output_size=tuple(outputs), low=lows)
     problem = call.problem.with_geometry(geometry)
     return call._replace(problem=problem, padding=tuple(pairs), layout=Layout(True, True)), tuple(halos)
+
+
+def seen_as_lax(solve: Solver, compute: Solver, problem: Problem, lhs: Array, rhs: Array) -> Array:
+    """`compute(problem, lhs, rhs)`, which a checkpoint's policy takes for the convolution in `solve`."""
+    layer = Layer(problem, tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (lhs, rhs)), Site("gpu", 1))
+    return standing_in(compute(problem, lhs, rhs), (solve, layer), _lax_convolution)
+
+
+def _lax_convolution(call: tuple[Solver, Layer]) -> Question:
+    equations = jax.make_jaxpr(functools.partial(on_lax, *call))(*call[1].types).eqns
+    (found,) = (equation for equation in equations if equation.primitive is lax.conv_general_dilated_p)
+    return Question(found.primitive, tuple(each.aval for each in found.invars), tuple(found.params.items()))
 
 
 class _Slot(NamedTuple):

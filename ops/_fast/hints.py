@@ -3,6 +3,8 @@
 Each says what goes wrong without it, and on which versions. "All" is 0.10 to 0.12.
 """
 
+import os
+import re
 from collections.abc import Sequence
 
 import jax
@@ -13,6 +15,12 @@ from .._core.faults import unfused
 
 # JAX 0.10, CPU. A narrow 2-D convolution runs on one thread, and one without padding is slow.
 CPU_CONVOLUTION_IS_WEAK = jax.__version_info__ < (0, 11)
+
+
+def fuses_convolutions() -> bool:
+    """Which of its two pipelines XLA uses for a GPU. The newer one takes more forms to cuDNN as they are."""
+    flags = re.findall(r"--xla_gpu_experimental_enable_conv_fusion\b=?(\w*)", os.environ.get("XLA_FLAGS", ""))
+    return flags[-1].lower() not in ("false", "0") if flags else jax.__version_info__ >= (0, 12, 2)
 
 
 def as_written(array: Array) -> Array:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from .._core.stand_in import Question
+
 
 class Call(NamedTuple):
     primitive: Any
@@ -21,3 +23,6 @@ class Call(NamedTuple):
             operand.aval if hasattr(operand, "aval") else jax.typeof(operand) for operand in self.operands
         ]
         return [*types, self.primitive.abstract_eval(*types, **self.params)[0]]
+
+    def question(self) -> Question:
+        return Question(self.primitive, tuple(self.types()[:-1]), tuple(self.params.items()))

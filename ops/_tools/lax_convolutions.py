@@ -16,6 +16,7 @@ from .._core.checks import Ints
 from .._core.choice import Choice, current_choice
 from .._core.conv_calls import parse_precision
 from .._core.geometry import Geometry, Map, Problem, mirror_kernel, swap_channels
+from .._core.stand_in import Question, standing_in
 from .._core.window import span
 from ..convolution import convolve
 from .call import Call
@@ -69,6 +70,7 @@ def conv_general_dilated(
 class LaxConvolution(NamedTuple):
     """How to compute one lax convolution: transpose each operand, run a map, and transpose its result."""
 
+    original: Question
     problem: Problem
     lhs_axes: Ints
     rhs_axes: Ints
@@ -82,7 +84,7 @@ def recognise(call: Call, choice: Choice) -> LaxConvolution | None:
         return None
     numbers = call.params["dimension_numbers"]
     sizes = [tuple(aval.shape[axis] for axis in spec[2:]) for aval, spec in zip(avals, numbers)]
-    return _match(call.params, sizes, choice)
+    return _match(call, sizes, choice)
 
 
 def why_on_lax(call: Call) -> str:
@@ -113,8 +115,8 @@ def _unfit_types(avals: Sequence[Any]) -> str | None:
 #
 # Solved for an index whose factor is 1, that is `Geometry`'s relation. Solving for j or k negates the
 # taps, so they count from the other end.
-def _match(params: dict[str, Any], sizes: Sequence[Ints], choice: Choice) -> LaxConvolution | None:
-    lhs, rhs, out = sizes
+def _match(call: Call, sizes: Sequence[Ints], choice: Choice) -> LaxConvolution | None:
+    params, (lhs, rhs, out) = call.params, sizes
     stride, lhs_dilation, rhs_dilation = (
         tuple(map(int, params[name])) for name in ("window_strides", "lhs_dilation", "rhs_dilation")
     )
@@ -159,7 +161,7 @@ def _match(params: dict[str, Any], sizes: Sequence[Ints], choice: Choice) -> Lax
     swapped = which is Map.WEIGHT_GRAD and lhs_dilation != ones
     kernel_axes = axes[1] if which is Map.FORWARD else None
     problem = Problem(which, found, precision, choice, "conv", kernel_axes)
-    return LaxConvolution(problem, *axes, swapped)
+    return LaxConvolution(call.question(), problem, *axes, swapped)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -172,4 +174,4 @@ def run(layer: LaxConvolution, lhs: Array, rhs: Array) -> Array:
         result = mirror_kernel(convolve(problem, rhs, lhs), groups)
     else:
         result = convolve(problem, lhs, swap_channels(rhs, groups) if problem.map is Map.INPUT_GRAD else rhs)
-    return result.transpose(np.argsort(layer.result_axes))
+    return standing_in(result.transpose(np.argsort(layer.result_axes)), layer.original)

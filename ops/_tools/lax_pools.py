@@ -15,6 +15,7 @@ from .._core.choice import Choice
 from .._core.pool_axes import Sliding
 from .._core.runs import Stencil
 from .._core.sharding import vary_together
+from .._core.stand_in import Question, standing_in
 from ..pooling import largest, routed, weighted_sums
 from .call import Call
 
@@ -35,7 +36,7 @@ class _Undivided(Sliding):
 
 
 class LaxPool(NamedTuple):
-    primitive: Any
+    original: Question
     stencil: Stencil
     channel_axis: int
 
@@ -62,7 +63,9 @@ def recognise(call: Call, choice: Choice) -> LaxPool | None:
     if any(min(axis.padding) < 0 or axis.shortened().runs(np).count.min() < 1 for axis in spatial):
         return None
     return LaxPool(
-        primitive, Stencil(spatial, choice, "avg_pool" if primitive is _SUM else "max_pool"), channel_axis
+        call.question(),
+        Stencil(spatial, choice, "avg_pool" if primitive is _SUM else "max_pool"),
+        channel_axis,
     )
 
 
@@ -80,8 +83,8 @@ def _is_plain(x: Any, y: Any, params: dict[str, Any]) -> bool:
 @functools.partial(jax.jit, static_argnums=0)
 def run(pool: LaxPool, *operands: Array) -> Array:
     *dy, x = vary_together(*(jnp.moveaxis(operand, pool.channel_axis, -1) for operand in operands))
-    if pool.primitive is _MAX_GRADIENT:
+    if pool.original.primitive is _MAX_GRADIENT:
         result = routed.bind(pool.stencil.transpose(), *dy, faults.settled(lax.stop_gradient(x)))
     else:
-        result = (largest if pool.primitive is _MAX else weighted_sums)(pool.stencil, x)
-    return jnp.moveaxis(result, -1, pool.channel_axis)
+        result = (largest if pool.original.primitive is _MAX else weighted_sums)(pool.stencil, x)
+    return standing_in(jnp.moveaxis(result, -1, pool.channel_axis), pool.original)

@@ -62,10 +62,11 @@ def _call(problem: Problem, lhs: Array, rhs: Array) -> Array:
         # XLA would swap the operands itself, and then no longer know the call for a weight gradient.
         mirrored = convolution.solve(problem.with_geometry(geometry.mirrored()), rhs, lhs)
         return mirror_kernel(mirrored, geometry.groups)
-    if problem.map is Map.INPUT_GRAD and geometry.is_strided:
+    is_tiny = math.prod(geometry.output_size) < geometry.taps  # then XLA takes no call for a gradient
+    if problem.map is Map.INPUT_GRAD and geometry.is_strided and not is_tiny:
         # XLA knows the call by a kernel that is reversed last. In cuDNN's order, the forward pass shares it.
         rhs = jnp.moveaxis(hints.as_written(jnp.moveaxis(rhs, -1, 0)), 0, -1)
-    elif problem.map is Map.INPUT_GRAD and geometry.is_dilated and axes:
+    elif problem.map is Map.INPUT_GRAD and geometry.is_dilated and not geometry.is_strided and axes:
         # This becomes a forward pass. Reversed as the caller stores it, the kernel is copied only once.
         flipped = jnp.flip(rhs.transpose(np.argsort(axes)), axes[:-2]).transpose(axes)
         kernel = swap_channels(flipped, geometry.groups)

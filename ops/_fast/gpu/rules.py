@@ -4,40 +4,34 @@ A rule leaves the plain form only where that moves fewer bytes and is modelled t
 """
 
 import math
-import operator
 
 from ... import convolution, moments, patches, pooling
 from ..._core.cases import Layer, Pool
 from ..._core.geometry import Map
 from ..._core.methods import Rule, always, never
 from ..._core.sums import sum_both
-from .. import interleaved, phases, pools
+from .. import hints, interleaved, phases, pools
 from ..frame import framed
-from . import cudnn, dilated, disjoint, norms, shifts, spaced, tall
+from . import cudnn, dilated, disjoint, norms, shifts, spaced
 
 # With more taps to a cell, a fused kernel's narrow loads take longer than filling in the zeros does.
 FEW_TAPS = 4
 
 
-def _fills_a_whole_input(layer: Layer) -> bool:
-    """cuDNN would need one more transposed copy of the weight."""
-    return layer.map is Map.INPUT_GRAD and layer.geometry.is_fully_connected
+def _spreads_a_tiny_image(layer: Layer) -> bool:
+    """For a single pixel, cuDNN needs one more copy of the weight. The older pipeline also stores zeros."""
+    is_tiny = math.prod(layer.geometry.output_size) < layer.geometry.taps and not hints.fuses_convolutions()
+    return layer.map is Map.INPUT_GRAD and (is_tiny or layer.geometry.is_fully_connected)
 
 
-def _has_tiny_images(layer: Layer) -> bool:
-    geometry, cells = layer.geometry, math.prod(layer.geometry.output_size)
-    if layer.batch * cells <= geometry.taps:
-        return False
-    if layer.map is Map.INPUT_GRAD:
-        return cells < geometry.taps
-    # With even padding nothing is filled, and the transposes cost less than making gaps would.
-    is_cheaper = geometry.low != geometry.high or geometry.kernel_size[0] <= geometry.stride[0]
-    return is_cheaper and all(map(operator.le, geometry.output_size, geometry.kernel_size))
+def _needs_cudnns_form(layer: Layer) -> bool:
+    """The newer pipeline does as well by a strided layer without help.
 
-
-def _reaches_a_strided_gradient(layer: Layer) -> bool:
-    """XLA never calls cuDNN's grouped input gradient, nor a gradient with both a stride and a dilation."""
-    return not layer.geometry.is_dilated and (layer.groups == 1 or layer.map is Map.WEIGHT_GRAD)
+    The older one never calls cuDNN's grouped input gradient, nor a gradient with a stride and a dilation.
+    """
+    is_reachable = not layer.geometry.is_dilated and (layer.groups == 1 or layer.map is Map.WEIGHT_GRAD)
+    is_helped = not hints.fuses_convolutions() and (layer.map is Map.FORWARD or is_reachable)
+    return is_helped or not layer.geometry.is_strided or "dilated" in layer.within
 
 
 def _has_few_taps_per_phase(layer: Layer) -> bool:
@@ -50,12 +44,9 @@ def _spreads_without_overlap(pool: Pool) -> bool:
 
 
 _CONVOLUTIONS: list[Rule] = [
-    (cudnn.METHOD, lambda layer: bool({"dilated", "tall"} & set(layer.within))),
-    (disjoint.METHOD, _fills_a_whole_input),
-    (cudnn.METHOD, lambda layer: layer.map is Map.FORWARD or not layer.geometry.is_strided),
+    (disjoint.METHOD, _spreads_a_tiny_image),
+    (cudnn.METHOD, _needs_cudnns_form),
     (dilated.METHOD, dilated.takes_one_call),
-    (tall.METHOD, _has_tiny_images),
-    (cudnn.METHOD, _reaches_a_strided_gradient),
     (shifts.METHOD, _has_few_taps_per_phase),
     (spaced.METHOD, never),
 ]
