@@ -241,11 +241,31 @@ class Pool(Case[Stencil]):
         return listed(f"{self.title} {source.dtype}", of=source.shape, **flags) + axes
 
 
-class Maximum(Pool):
+class _Choosing(Pool):
+    """Of a choice among each window's pixels, which are those of its last operand."""
+
+    def operands(self, draw: Callable[[ShapeDtypeStruct], np.ndarray]) -> list[np.ndarray]:
+        """With no two equal pixels in a window, since methods may settle a tie differently."""
+        *others, x = super().operands(draw)
+        # Pixels are numbered within blocks that are as large as a window, so a window has each number once.
+        numbers, count = np.zeros((1,) * x.ndim, int), 1
+        for axis, runs in self.stencil.forward().runs().items():
+            span = (runs.taps - 1) * runs.step + 1
+            numbers = numbers * span + np.arange(x.shape[axis]).reshape(-1, *[1] * (-1 - axis)) % span
+            count *= span
+        # Neighbouring bit patterns are distinct values in any type, as far as it has them.
+        bits = np.dtype(f"u{x.itemsize}")
+        room = min(1 << (8 * x.itemsize - 3), count)
+        shuffled = np.random.default_rng(0).permutation(count)[numbers] % room
+        patterns = np.ones((), x.dtype).view(bits) + shuffled.astype(bits)
+        return [*others, np.broadcast_to(patterns.view(x.dtype), x.shape)]
+
+
+class Maximum(_Choosing):
     title = "max"
 
 
-class Route(Pool):
+class Route(_Choosing):
     title = "route"
 
     @property
@@ -253,7 +273,7 @@ class Route(Pool):
         return "input gradient" if self.stencil.transposed else "tangent"
 
 
-class Winners(Pool):
+class Winners(_Choosing):
     title, part = "winners", "indices"
 
     @staticmethod

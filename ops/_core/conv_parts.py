@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,15 @@ from .geometry import Map, Problem, Solver
 from .halo import on_parts
 from .layout import Layout
 from .platform import Site
-from .sharding import auto_sharded, on_each_device, spec_of, splits_only_the_batch
+from .sharding import (
+    auto_sharded,
+    is_whole,
+    mesh_of,
+    on_each_device,
+    spec_of,
+    splits_only_the_batch,
+    vary_together,
+)
 from .stand_in import Question, standing_in
 from .window import Pairs
 
@@ -28,12 +37,36 @@ def on_devices(compute: Callable[..., Array], call: ConvCall, x: Array, *others:
         return on_parts(functools.partial(_with_halos, compute, call), call.cuts, call.layout, x, *others)
     whole, batch = functools.partial(compute, call), spec_of(x)[0] if call.layout.batched else None
     is_weight_grad = call.problem.map is Map.WEIGHT_GRAD
+    if is_whole(x, *others):  # but a `vmap` around it may be split, which `as_one` must see
+        return whole(x, *others)
+    if specs := _specs_by_group(call, x, *others):
+        groups = call.problem.geometry.groups // _device_count(
+            x, spec_of(x)[call.layout.channel_axis(x.ndim)]
+        )
+        part = call._replace(problem=call.problem.with_groups(groups))
+        return on_each_device(functools.partial(compute, part), specs, specs[0], x, *others)
     if not splits_only_the_batch(batch, x, *others):
         return auto_sharded(whole, PartitionSpec(None if is_weight_grad else batch), x, *others)
     if not is_weight_grad:
         return on_parts(whole, (), call.layout, x, *others)
     specs = [PartitionSpec(batch)] * 2
     return on_each_device(lambda *arrays: lax.psum(whole(*arrays), batch), specs, PartitionSpec(), x, *others)
+
+
+def _specs_by_group(call: ConvCall, x: Array, weight: Array, *bias: Array) -> list[PartitionSpec]:
+    """How to split the arrays, if only x's channels are split, and into whole groups."""
+    spec, axes = spec_of(x), call.problem.kernel_axes
+    names = spec[call.layout.channel_axis(x.ndim)]
+    if call.problem.map is Map.WEIGHT_GRAD or not names or sum(map(bool, spec)) > 1:
+        return []
+    assert axes
+    of_weight = PartitionSpec(*(names if axis == axes[-1] else None for axis in range(weight.ndim)))
+    has_whole_groups = call.problem.geometry.groups % _device_count(x, names) == 0
+    return [PartitionSpec(*spec), of_weight, *[PartitionSpec(names)] * len(bias)] * has_whole_groups
+
+
+def _device_count(array: Array, names: Any) -> int:
+    return math.prod(mesh_of(array).shape[name] for name in jax.tree.leaves(names))
 
 
 def _with_halos(compute: Callable[..., Array], call: ConvCall, x: Array, *others: Array) -> Array:
@@ -107,6 +140,16 @@ def as_one(
     if size == 0:
         shapes = [[n for i, n in enumerate(a.shape) if i != axis] for a, axis in zip(operands, axes)]
         return [jnp.zeros_like(operands[0], shape=(0, *problem.result_shape(*shapes)))]
+
+    if names := next(spec_of(a)[axis] for a, axis in zip(operands, axes) if axis is not None):
+        # Each device merges its own. Left to the compiler, the larger convolution would stay on `lax`.
+        specs = [PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, names) for axis in axes]
+        return on_each_device(
+            lambda *own: as_one(solve, problem, vary_together(*own), axes),
+            specs,
+            PartitionSpec(names),
+            *operands,
+        )
 
     arrange, groups = problem.map.arrange, problem.geometry.groups
     examples, all_channels, each_group = _Slot(0), _Slot(-1), _Slot(-1, groups)

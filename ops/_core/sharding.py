@@ -66,3 +66,9 @@ def splits_only_the_batch(batch: Any, x: Array, *others: Array) -> bool:
     specs = [jax.typeof(array).sharding.spec for array in (x, *others)]
     is_plain = not any(spec.reduced or spec.unreduced for spec in specs) and not any(spec_of(x)[1:])
     return bool(batch) and is_plain and all(part in (None, batch) for spec in specs for part in spec)
+
+
+def is_whole(*arrays: Array) -> bool:
+    """Whether their types show no split."""
+    specs = [jax.typeof(array).sharding.spec for array in arrays]
+    return not any(any(spec.partitions) or spec.reduced or spec.unreduced for spec in specs)

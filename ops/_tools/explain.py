@@ -17,20 +17,17 @@ class Explanation(Table):
     rows: tuple[Row, ...]
     platform: str
 
-    def _cells(self) -> list[list[str]]:
-        def cells(row: Row) -> list[str]:
-            methods = [" > ".join(row.chain), ", ".join(row.candidates)]
-            return [row.operator, row.part, row.shapes, str(row.count), *methods, row.note]
-
-        return [
-            ["operator", "part", "shapes", "count", "method", "candidates", "note"],
-            *map(cells, self.rows),
-        ]
-
     def _caption(self) -> str:
         if not self.rows:
             return "The function's results need no convolution, and no norm, pool or resize of handgrad's."
-        return f"The methods on a {self.platform.upper()}."
+        return f"The methods on a {self.platform.upper()}, with the largest share of the work first."
+
+    def _cells(self) -> list[dict[str, str]]:
+        def others(row: Row) -> str:
+            names = ", ".join(name for name in row.candidates if name != row.method)
+            return "; ".join(filter(None, [names, row.note]))
+
+        return [row.cells() | {"other candidates, or a note": others(row)} for row in self.rows]
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, platform: str | None = None, **kwargs: Any) -> Explanation:
@@ -41,7 +38,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, platform: str | None = None, 
         platform: "cpu", "gpu" or "tpu". By default, JAX's own.
 
     Returns:
-        A table, with `.rows`: one for each distinct problem.
+        A table, with `.rows`: one for each distinct problem, with the largest share of the work first.
 
     Example:
         >>> x, weight = jnp.ones((8, 32, 14, 14)), jnp.ones((32, 1, 3, 3))
@@ -51,7 +48,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, platform: str | None = None, 
     """
     platform = own_platform() if platform is None else checks.as_choice("platform", platform, PLATFORMS)
     found = survey(*of_arrays(fn, args, kwargs), platform)
-    return Explanation((*(problem.row() for problem in found.problems), *found.on_lax), platform)
+    rows = sorted([*(problem.row() for problem in found.problems), *found.on_lax], key=lambda row: -row.share)
+    return Explanation(tuple(rows), platform)
 
 
 def own_platform() -> str:

@@ -14,7 +14,7 @@ import jax
 
 from .._core.choice import Choice
 from .._core.methods import warn_once
-from .table import Table, TimedRow
+from .table import LEFT, Table, TimedRow
 
 FORMAT, VERSION = "handgrad plan", 2
 DEFAULTS = ("auto", "plain")
@@ -31,7 +31,9 @@ class Plan(Table):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the JSON file that `methods` and `HANDGRAD_METHODS` take."""
-        text = json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}, indent=1)
+        text = json.dumps(
+            {"format": FORMAT, "version": VERSION, **_as_json(self)}, indent=1, default=_as_json
+        )
         if (target := Path(path)).exists() and not target.is_file():  # such as a pipe
             target.write_text(text + "\n", "utf-8")
             return
@@ -73,34 +75,31 @@ class Plan(Table):
         planned = frozenset({row.problem: row.method for row in reversed(self.rows)}.items())
         return Choice(self.default, planned=planned, planned_for=self.platform)
 
-    def _cells(self) -> list[list[str]]:
-        def cells(row: TimedRow) -> list[str]:
-            quickest_first = sorted(row.times, key=row.times.__getitem__)
-            times = (f"{name} {1e3 * row.times[name]:.3g}" for name in quickest_first)
-            error = f"{row.errors[row.method]:.0e}" if row.method in row.errors else ""
-            notes = [row.note] * bool(row.note) + [
-                f"dropped {name}: {why}" for name, why in row.dropped.items()
-            ]
-            problem = [row.operator, row.part, row.shapes, str(row.count)]
-            return [*problem, " > ".join(row.chain), row.auto, error, ", ".join(times), "; ".join(notes)]
-
-        heading = [
-            "operator",
-            "part",
-            "shapes",
-            "count",
-            "method",
-            "auto",
-            "error",
-            "times alone, ms",
-            "note",
-        ]
-        return [heading, *map(cells, self.rows)]
-
     def _caption(self) -> str:
+        changed = sum(row.method != row.auto for row in self.rows)
+        if self.default == "plain":
+            verdict = "Use 'plain': no faster choice gives its results."
+        elif changed:
+            verdict = f"Use this plan: it changes {changed} of the methods."
+        else:
+            verdict = "Keep 'auto': nothing that was timed is faster."
         times = ", ".join(f"{name} {1e3 * seconds:.4g} ms" for name, seconds in self.times.items())
-        kept = min(self.times, key=self.times.__getitem__, default=self.default)
-        return f"The whole function on {self.device}, with JAX {self.jax}: {times}. This plan is {kept!r}."
+        timed = f"{sum(bool(row.times) for row in self.rows)} of {len(self.rows)} problems were timed alone"
+        left = sum(row.note == LEFT for row in self.rows)
+        timed += f"; {left} more need more `seconds`" * bool(left)
+        return f"{verdict} The whole function, on {self.device} with JAX {self.jax}: {times}. {timed}."
+
+    def _cells(self) -> list[dict[str, str]]:
+        def outcome(row: TimedRow) -> str:
+            quickest_first = sorted(row.times, key=row.times.__getitem__)
+            times = (
+                f"{name}{'*' * (name == row.auto)} {1e3 * row.times[name]:.4g}" for name in quickest_first
+            )
+            dropped = (f"dropped {name}: {why}" for name, why in row.dropped.items())
+            return "; ".join(filter(None, [", ".join(times), *dropped]))
+
+        timed = (row for row in self.rows if row.times or row.dropped)
+        return [row.cells() | {"ms alone; * is the default": outcome(row)} for row in timed]
 
 
 def _from_version_1(plan: Plan) -> Plan:
@@ -124,6 +123,14 @@ def device_kind() -> str:
     return f"cpu: {name} ({', '.join(map(' '.join, fields.items()))})"
 
 
+def _stored_fields(kind: Any) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(kind) if field.compare]
+
+
+def _as_json(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in _stored_fields(record)}
+
+
 def _checked(kind: Any, value: Any, name: str) -> Any:
     """The JSON `value` as the annotated type."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
@@ -136,7 +143,7 @@ def _checked(kind: Any, value: Any, name: str) -> Any:
     if origin is dict:
         return {key: _checked(arguments[1], item, f"an item of {name}") for key, item in value.items()}
     if stored_as is dict:
-        fields = dataclasses.fields(kind)
+        fields = _stored_fields(kind)
         return kind(
             **{each.name: _checked(each.type, value.get(each.name), repr(each.name)) for each in fields}
         )

@@ -1,10 +1,12 @@
 """Finds the problems in a function, by tracing it."""
 
+import collections
 import dataclasses
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,12 +14,13 @@ from jax import lax
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from .._core.cases import Case
+from .._core.cases import PRODUCTS_PER_CELL, Case
 from .._core.methods import Dispatcher
 from .._core.platform import Site
 from .._core.words import by
 from .call import Call
 from .lax_convolutions import why_on_lax
+from .places import place_of
 from .table import Row
 
 _RESULTS = jax.Array, np.ndarray, np.generic, numbers.Number, str
@@ -28,14 +31,15 @@ class Found:
     dispatcher: Dispatcher
     case: Case[Any]
     count: int = 0
+    where: tuple[str, ...] = ()
+    share: float = 0
 
     def row(self) -> Row:
         dispatcher, case, chain = self.dispatcher, self.case, self.dispatcher.chain(self.case)
         note = "" if case.site.is_local else "the compiler splits these whole shapes among devices"
         candidates = tuple(dispatcher.candidates(case))
-        return Row(
-            case.operator, case.part, case.shapes, chain[0], chain, candidates, self.count, note, case.key
-        )
+        names = case.operator, case.part, case.shapes, chain[0], chain, candidates
+        return Row(*names, self.count, note, case.key, self.where, self.share)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,47 +84,64 @@ def of_arrays(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Callable[
 def survey(function: Any, arrays: list[Any], platform: str) -> Survey:
     closed = function.trace(*arrays).lojax.jaxpr
     jaxpr, is_used = dce_jaxpr(closed.jaxpr, True)
-    arrays = [
-        array for array, used in zip(reversed(arrays), reversed(is_used)) if used
-    ]  # as `jit` drops the others
-    equations = list(_equations(jaxpr, 1, None))
+    # `jit` drops the arguments that are not used.
+    arrays = list(itertools.compress(reversed(arrays), reversed(is_used)))
+    uses = list(_uses(jaxpr, _Use((), 1, None)))
     placed = [getattr(array, "sharding", None) for array in (*arrays, *closed.consts) if _is_placed(array)]
-    named = [leaf for equation, _, _ in equations for leaf in jax.tree.leaves(equation.params)]
+    named = [leaf for use in uses for leaf in jax.tree.leaves(use.nested[-1].params)]
     devices = max(map(_devices, [jax.sharding.get_abstract_mesh(), *placed, *named]))
 
-    problems: dict[Any, Found] = {}
-    on_lax: dict[Row, int] = {}
-    for equation, count, sharers in equations:
+    found: dict[Any, Any] = {}  # a `Found`, or the row of a convolution that is left on lax
+    work: dict[Any, float] = collections.defaultdict(float)
+    for nested, count, sharers in uses:
+        equation = nested[-1]
         operands = [var.aval for var in equation.invars]
-        if (dispatcher := Dispatcher.all.get(equation.primitive)) and all(
-            aval.size != 0 for aval in operands
-        ):
+        if (dispatcher := Dispatcher.all.get(equation.primitive)) and all(a.size != 0 for a in operands):
             case = dispatcher.case(Site(platform, sharers or devices), equation.params["options"], operands)
-            found = problems.get(key := (case.key, case.choice), Found(dispatcher, case))
-            problems[key] = dataclasses.replace(found, count=found.count + count)
+            key, each, cost = (case.key, case.choice), Found(dispatcher, case), case.work
         elif equation.primitive is lax.conv_general_dilated_p:
-            shapes = f"{operands[0].dtype} {' with '.join(by(*aval.shape) for aval in operands)}"
-            row = Row(
-                "lax.conv_general_dilated", "", shapes, "lax", ("lax",), (), 0, why_on_lax(Call.of(equation))
-            )
-            on_lax[row] = on_lax.get(row, 0) + count
-    rows = [dataclasses.replace(row, count=count) for row, count in on_lax.items()]
-    return Survey(list(problems.values()), rows, devices)
+            each, cost = _on_lax(equation)
+            key = each
+        else:
+            continue
+        each = found.get(key, each)
+        where = tuple(dict.fromkeys([*each.where, place_of(nested)]))
+        found[key] = dataclasses.replace(each, count=each.count + count, where=where)
+        # In a `shard_map`, every device does this work.
+        work[key] += count * cost * devices / (sharers or devices)
+    total = sum(work.values()) or 1
+    shared = [dataclasses.replace(each, share=work[key] / total) for key, each in found.items()]
+    problems, rows = ([each for each in shared if isinstance(each, kind)] for kind in (Found, Row))
+    return Survey(problems, rows, devices)
 
 
-def _equations(jaxpr: Any, count: int, sharers: int | None) -> Iterator[tuple[Any, int, int | None]]:
-    """Each one, how often it runs, and in a `shard_map`, among how many devices the compiler splits it."""
+def _on_lax(equation: Any) -> tuple[Row, float]:
+    """Its row, and its work as a `Layer` would count it."""
+    x, w, y = (var.aval for var in (*equation.invars, *equation.outvars))
+    shapes, note = f"{x.dtype} {by(*x.shape)} with {by(*w.shape)}", why_on_lax(Call.of(equation))
+    products = y.size * w.size / max(y.shape[equation.params["dimension_numbers"].out_spec[1]], 1)
+    work = x.size + w.size + y.size + products / PRODUCTS_PER_CELL
+    return Row("lax.conv_general_dilated", "", shapes, "lax", ("lax",), (), 0, note), work
+
+
+class _Use(NamedTuple):
+    nested: tuple[Any, ...]  # an equation, after those that it lies inside
+    times: int
+    sharers: int | None  # in a `shard_map`, among how many devices the compiler splits it
+
+
+def _uses(jaxpr: Any, outer: _Use) -> Iterator[_Use]:
     for equation in jaxpr.eqns:
-        yield equation, count, sharers
-        params, inner = equation.params, sharers
+        yield (use := outer._replace(nested=(*outer.nested, equation)))
+        params = equation.params
         if equation.primitive.name == "shard_map":
             mesh = params["mesh"]
             manual = {*mesh.manual_axes, *params.get("newly_manual_axes", params.get("manual_axes", ()))}
-            inner = math.prod(size for name, size in mesh.shape.items() if name not in manual)
+            use = use._replace(sharers=math.prod(n for name, n in mesh.shape.items() if name not in manual))
+        if equation.primitive is lax.scan_p:
+            use = use._replace(times=use.times * params["length"])
         for body in jaxprs_in_params(params):
-            yield from _equations(
-                body, count * (params["length"] if equation.primitive is lax.scan_p else 1), inner
-            )
+            yield from _uses(body, use)
 
 
 def _is_placed(array: Any) -> bool:

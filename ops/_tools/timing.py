@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 # A program that takes this many times the best one's time is not run again.
 FAR_BEHIND = 3
@@ -61,14 +62,20 @@ def race(
 
 
 def repeated(function: Callable[..., Any], times: int) -> Callable[..., Any]:
-    """`function`, run that many times in one program. The barrier keeps it inside the loop."""
+    """`function`, run that many times in one program.
+
+    The barrier keeps it inside the loop. Fixed layouts keep its transposes there too.
+    """
     if times == 1:
         return function
+
+    def row_major(array: jax.Array) -> jax.Array:
+        return with_layout_constraint(array, Layout(major_to_minor=tuple(range(array.ndim))))
 
     def loop(*arrays: Any) -> Any:
         def step(_: Any, state: Any) -> Any:
             arrays, _ = lax.optimization_barrier(state)
-            return arrays, function(*arrays)
+            return arrays, jax.tree.map(row_major, function(*jax.tree.map(row_major, arrays)))
 
         nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arrays))
         return lax.fori_loop(0, times, step, (arrays, nothing))[1]

@@ -16,7 +16,7 @@ from .._core.cases import Case
 from .._core.checks import wide_dtype
 from . import timing
 from .survey import Found
-from .table import TimedRow
+from .table import LEFT, TimedRow
 
 # Another method replaces the rules' own only if it takes at most this share of the time.
 CLEARLY_QUICKER = 0.9
@@ -27,7 +27,6 @@ LEAST_WORK, MAX_REPEATS = 1 << 28, 32
 MAX_SCRATCH_FACTOR, SMALL_SCRATCH = 32, 1 << 30
 # Operands repeat a prime number of values, which are quicker to copy than to draw.
 DRAWN = 1_000_003
-LEFT = "left: out of time"
 
 
 def untimed(found: Found, note: str) -> TimedRow:
@@ -77,9 +76,8 @@ class _Field:
         self.dropped: dict[str, str] = {}
         self._programs: dict[str, timing.Program] = {}
         self._first_runs: dict[str, float] = {}
-        self._names: dict[
-            str, list[str]
-        ] = {}  # by a program's text, since candidates with one share its time
+        # By a program's text, since candidates with one share its time.
+        self._names: dict[str, list[str]] = {}
         self._expected: Sequence[Array] | None = None
 
     def enter(self, name: str, is_optional: bool) -> None:

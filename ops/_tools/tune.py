@@ -17,22 +17,22 @@ from .agreement import Expected
 from .explain import own_platform
 from .plan import Plan, device_kind
 from .survey import Found, Survey, of_arrays, survey
-from .table import TimedRow
-from .trial import LEFT, first_line, trial, untimed
+from .table import LEFT, TimedRow
+from .trial import first_line, trial, untimed
 
-# The whole function gets turns for about this long, in at least and at most this many rounds.
-WHOLE_SECONDS, MIN_ROUNDS, MAX_ROUNDS = 15, 7, 41
+# The whole function gets turns for this share of `seconds`, up to a limit, within these numbers of rounds.
+WHOLE_SHARE, WHOLE_SECONDS, MIN_ROUNDS, MAX_ROUNDS = 0.15, 10, 3, 41
 
 
 def tune(fn: Callable[..., Any], /, *args: Any, seconds: float = 300, **kwargs: Any) -> Plan:
     """Times the methods that each layer of `fn(*args, **kwargs)` could get, and plans the quickest.
 
-    It ends by timing all of `fn` with those, with "auto" and with "plain", and the plan is the quickest of
-    those whose results agree with "plain"'s. So `fn` runs many times, under `jit`, but donates nothing.
-    Progress goes to standard error.
+    It first times all of `fn` with "auto" and with "plain", then single layers, and last all of `fn` with the
+    methods that were faster. The plan is the quickest of these three whose results agree with "plain"'s. So
+    `fn` runs many times, under `jit`, but donates nothing. Progress goes to standard error.
 
     Args:
-        seconds: After this long, only that last timing is started. Costly problems go first.
+        seconds: How long all that may take. The first timing is always made. Costly problems go first.
 
     Returns:
         A table, with `.rows`, `.times` and `.save(path)`. Pass it or its file to `methods`.
@@ -55,16 +55,22 @@ def tune(fn: Callable[..., Any], /, *args: Any, seconds: float = 300, **kwargs: 
     with use(auto):
         found = survey(function, arrays, own_platform())
     problems = _tunable(found, auto)
-    rows = _try_each(problems, found.devices, deadline)
+    whole = _Whole(function, jax.device_put(arrays), min(WHOLE_SHARE * seconds, WHOLE_SECONDS))
+    choices = {"plain": dataclasses.replace(auto, default="plain"), "auto": auto}
+    times = whole.race([name for name, choice in choices.items() if whole.enter(name, choice)])
+    if not times:
+        raise whole.errors[0]
+    rows = _try_each(problems, found.devices, deadline - whole.cost_of_one_more)
 
     plan = Plan(tuple(rows), "auto", {}, problems[0].case.site.platform, device_kind(), jax.__version__)
-    tuned = dataclasses.replace(auto, planned=plan.on_this_device().planned)
-    choices = {"plain": dataclasses.replace(auto, default="plain"), "auto": auto}
-    choices |= {"tuned": tuned} if any(row.method != row.auto for row in rows) else {}
-    if any(row.auto in row.dropped and row.method != row.auto for row in rows):
-        del choices["auto"]  # however quick, it has a method that was dropped
-    times = _time_whole(function, jax.device_put(arrays), choices)
-    if "tuned" not in choices and "auto" in times:
+    if any(row.method != row.auto for row in rows):
+        if whole.enter("tuned", dataclasses.replace(auto, planned=plan.on_this_device().planned)):
+            # Beside the best so far, since the machine's speed may have drifted.
+            both = whole.race([best := min(times, key=times.__getitem__), "tuned"])
+            times["tuned"] = both["tuned"] * times[best] / both[best]
+        if len(times) > 1 and any(row.auto in row.dropped and row.method != row.auto for row in rows):
+            times.pop("auto", None)  # however quick, it has a method that was dropped
+    elif "auto" in times:
         times["tuned"] = times["auto"]
     if (winner := min(times, key=times.__getitem__)) != "tuned":
         rows = [_under(choices[winner], *pair) for pair in zip(problems, rows)]
@@ -97,7 +103,7 @@ def _tunable(found: Survey, auto: Choice) -> list[Found]:
             "fn has nothing to tune: its results need no convolution, norm, pool or resize of handgrad's "
             f"whose method is left open{hint}"
         )
-    return sorted(problems.values(), key=lambda each: -each.count * each.case.work)
+    return sorted(problems.values(), key=lambda each: -each.share)
 
 
 def _try_each(problems: list[Found], devices: int, deadline: float) -> list[TimedRow]:
@@ -111,40 +117,55 @@ def _try_each(problems: list[Found], devices: int, deadline: float) -> list[Time
         if row.note != LEFT or row.dropped:
             outcome = row.method if row.method == row.auto else f"{row.method} in place of {row.auto}"
             dropped = "".join(f"; dropped {name}: {why}" for name, why in row.dropped.items())
-            _report(f"{number}/{len(problems)} {row.operator}, {row.part}, {row.shapes}: {outcome}{dropped}")
+            _report(f"{number}/{len(problems)} {row.operator} {row.part}, {row.where[0]}: {outcome}{dropped}")
     if left := sum(row.note == LEFT for row in rows):
         _report(f"out of time: {left} of {len(problems)} problems keep 'auto'")
     return rows
 
 
-def _time_whole(function: Any, arrays: list[Any], choices: dict[str, Choice]) -> dict[str, float]:
-    """Of those that run, and agree with the first that does."""
+class _Whole:
+    """The function under each choice that runs, and agrees with the first that does."""
 
-    def run(choice: Choice) -> Any:
-        with use(choice):
-            return function(*arrays)
+    def __init__(self, function: Any, arrays: list[Any], seconds_per_race: float) -> None:
+        self._function, self._arrays, self._seconds = function, arrays, seconds_per_race
+        self._programs: dict[str, timing.Program] = {}
+        self._first_runs: dict[str, float] = {}
+        self._expected: Expected | None = None
+        self.errors: list[Exception] = []
+        self.cost_of_one_more = 0.0  # in seconds: to compile another choice, and to race it
 
-    programs, first_runs, errors, expected = {}, {}, [], None
-    for name, choice in choices.items():
-        _report(f"timing the whole function: {name}")
+    def enter(self, name: str, choice: Choice) -> bool:
+        _report(f"compiling the whole function: {name}")
         try:
-            with use(choice):
-                function.lower(*arrays).compile()  # which the calls find in JAX's cache
             start = time.perf_counter()
-            results = jax.block_until_ready(run(choice))
-            first_runs[name] = time.perf_counter() - start
-            expected = expected or Expected(choice, results, run)
-            expected.check(results)
-            programs[name] = functools.partial(run, choice)
+            with use(choice):
+                self._function.lower(*self._arrays).compile()  # which the calls find in JAX's cache
+            compiled = time.perf_counter()
+            results = jax.block_until_ready(self._run(choice))
+            seconds = time.perf_counter() - compiled
+            if self._expected:
+                self._expected.check(results)
         except Exception as error:  # such as running out of memory
             _report(f"dropped {name}: {first_line(error)}")
-            errors.append(error)
-            first_runs.pop(name, None)
-        results = None  # or two sets of them would be held at once
-    if not programs:
-        raise errors[0]
-    rounds = int(WHOLE_SECONDS / (len(programs) * min(first_runs.values())))
-    return timing.race(programs, first_runs, min(max(rounds, MIN_ROUNDS), MAX_ROUNDS))
+            self.errors.append(error)
+            return False
+        self._expected = self._expected or Expected(choice, results, self._run)
+        self._programs[name], self._first_runs[name] = functools.partial(self._run, choice), seconds
+        self.cost_of_one_more = compiled - start + seconds + max(self._seconds, 2 * MIN_ROUNDS * seconds)
+        return True
+
+    def race(self, names: list[str]) -> dict[str, float]:
+        programs, first_runs = (
+            {name: each[name] for name in names} for each in (self._programs, self._first_runs)
+        )
+        rounds = int(self._seconds / max(sum(first_runs.values()), timing.TURN_SECONDS))
+        times = timing.race(programs, first_runs, min(max(rounds, MIN_ROUNDS), MAX_ROUNDS))
+        _report("the whole function: " + ", ".join(f"{name} {1e3 * times[name]:.4g} ms" for name in times))
+        return times
+
+    def _run(self, choice: Choice) -> Any:
+        with use(choice):
+            return self._function(*self._arrays)
 
 
 def _under(choice: Choice, problem: Found, row: TimedRow) -> TimedRow:

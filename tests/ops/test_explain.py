@@ -64,7 +64,25 @@ def test_every_family_has_rows_and_nothing_is_compiled(caplog):
             for part in ("forward", "input gradient")
         ),
     }
-    assert len(str(found).splitlines()) == len(found.rows) + 2 == found._repr_html_().count("<tr>") + 1
+    assert str(found).count("%") == len(found.rows) == found._repr_html_().count("<tr>") - 1
+    assert max(map(len, str(found).splitlines())) <= 120
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint, ops.accelerate])
+def test_rows_name_their_lines_and_the_largest_share_comes_first(wrap):
+    def loss(x, w):
+        small = ops.conv(x[:2], w, groups=16)
+        twice = ops.conv(x, w, groups=16)
+        twice += ops.conv(-x, w, groups=16)
+        return jnp.sin(small).sum() + jnp.sin(twice).sum() + lax.conv(x[:1, :1], w[:1], (1, 1), "SAME").sum()
+
+    rows, first = ops.explain(jax.value_and_grad(wrap(loss), 1), X, W).rows, loss.__code__.co_firstlineno
+    lines = [
+        sorted(int(place.removeprefix("test_explain.py:")) - first for place in row.where) for row in rows
+    ]
+    assert lines[:4] == [[2, 3], [2, 3], [1], [1]] and set(map(tuple, lines[4:])) == {(4,)}
+    assert sum(row.share for row in rows) == pytest.approx(1)
+    assert rows[0].share == pytest.approx(8 * rows[2].share, rel=0.05)
 
 
 def test_it_counts_calls_and_steps_and_leaves_out_dead_code():
@@ -156,6 +174,6 @@ def test_what_a_step_changes_in_place_counts_and_an_opaque_result_is_refused():
     def step(model, x):
         model["w"] -= jax.grad(lambda w: jnp.sin(layer(x, w)).sum())(model["w"])
 
-    assert [row.part for row in ops.explain(step, {"w": W}, X).rows] == ["forward", "weight gradient"]
+    assert {row.part for row in ops.explain(step, {"w": W}, X).rows} == {"forward", "weight gradient"}
     with pytest.raises(TypeError, match="returns a SimpleNamespace, which JAX cannot look into"):
         ops.explain(lambda x, w: types.SimpleNamespace(y=layer(x, w)), X, W)

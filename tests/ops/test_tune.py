@@ -21,12 +21,13 @@ from jax import lax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
+from every_method import problems_of
 from handgrad import ops
 from handgrad.ops._core import methods
 from handgrad.ops._core.cases import Reduction, Sums
 from handgrad.ops._core.choice import current_choice
 from handgrad.ops._core.methods import Dispatcher, Method, always, never
-from handgrad.ops._tools import plan, timing
+from handgrad.ops._tools import plan, timing, tune
 from support import assert_close, normal
 
 FIXTURE = Path(__file__).parent / "fixtures" / "plan-1.json"
@@ -106,9 +107,7 @@ def test_wrong_failing_and_slow_candidates_are_dropped_and_named(toy, capsys):
         "failing": "no such kernel",
     }
     assert runs.count(("slow", X.size)) == 1
-    assert all(
-        f"dropped {name}" in text for text in (str(found), capsys.readouterr().err) for name in row.dropped
-    )
+    assert all(f"{name}:" in text for text in (str(found), capsys.readouterr().err) for name in row.dropped)
 
 
 @pytest.mark.parametrize(
@@ -193,23 +192,49 @@ def test_a_lone_operators_rounding_is_no_disagreement(function, x):
     assert "auto" in ops.tune(function, x, seconds=0).times
 
 
-def test_costly_problems_go_first_and_none_starts_late(toy, capsys):
-    function, runs = toy(plain=1, usual=1)
-    found = ops.tune(lambda *arrays: list(map(function, arrays)), X[:1], X, X[:2], seconds=15.5)
+def test_the_whole_function_goes_first_then_costly_problems_and_all_ends_in_time(toy, capsys):
+    function, runs = toy(plain=1, usual=1, quick=0.5)
+    found = ops.tune(lambda *arrays: list(map(function, arrays)), X[:1], X, X[:2], seconds=70)
     assert [(row.shapes.split()[1][0], bool(row.times), row.note) for row in found.rows] == [
         ("4", True, ""),
         ("2", False, "left: out of time"),
         ("1", False, "left: out of time"),
     ]
-    assert [size for _, size in runs[:16]] == [X.size] * 16
-    assert len({size for _, size in runs[16:19]}) == 3  # the whole function
+    whole = 3 * 2 * (1 + tune.MIN_ROUNDS)
+    assert len({size for _, size in runs[:whole]}) == 3
+    assert {size for _, size in runs[whole : whole + 16]} == {X.size}
+    assert time.monotonic() <= 70 and found.times["tuned"] == pytest.approx(2.5)
     assert "2 of 3 problems keep 'auto'" in capsys.readouterr().err
+    verdict, _, heading, row, *_ = str(found).splitlines()
+    assert verdict.startswith("Use this plan: it changes 1 of") and heading.split()[:2] == ["work", "where"]
+    assert "usual* 1000" in str(found) and "toy" in row
 
 
 def test_a_wrong_rule_is_not_kept_when_time_runs_out(toy):
     function, _ = toy(plain=1, wrong=1, quick=0.1)
-    (row,) = ops.tune(function, X, seconds=1.5).rows
+    (row,) = ops.tune(function, X, seconds=15).rows
     assert (row.method, row.note, list(row.dropped)) == ("plain", "left: out of time", ["wrong"])
+
+
+def test_a_stored_plan_prints_in_120_columns():
+    lines = str(plan.Plan.load(FIXTURE)).splitlines()
+    assert len(lines) > 10 and max(map(len, lines)) <= 120
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "int32"])
+@pytest.mark.parametrize(("window", "dilation"), [(3, 1), (2, 3), (24, 1)])
+def test_made_up_pixels_have_no_tie_in_a_window(dtype, window, dilation):
+    def pool(x):
+        return ops.max_pool(x, window, stride=1, dilation=dilation)
+
+    function = pool if dtype == "int32" else jax.value_and_grad(lambda x: jnp.sin(pool(x)).sum())
+    for found in problems_of(function, jax.ShapeDtypeStruct((2, 3, 30, 31), dtype)):
+        x = found.case.operands(lambda like: np.zeros(like.shape, like.dtype))[-1].astype(float)
+        span = (window - 1) * dilation + 1
+        windows = np.lib.stride_tricks.sliding_window_view(x, (span, span), (1, 2))[
+            ..., ::dilation, ::dilation
+        ]
+        assert np.isfinite(x).all() and np.diff(np.sort(windows.reshape(-1, window**2))).all()
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
@@ -280,7 +305,8 @@ def test_a_real_step(how, tmp_path):
 def test_a_stored_plan_opens_whole_and_names_todays_problems(version, tmp_path):
     stored = plan.Plan.load(fixture := FIXTURE.with_name(f"plan-{version}.json"))
     text = fixture.read_text().replace(" causal", "")  # which version 1 had in its keys
-    assert json.loads(json.dumps(dataclasses.asdict(stored))).items() <= json.loads(text).items()
+    stored.save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(text) | {"version": 2}
     rows = [row | {"method": row["candidates"][1]} for row in json.loads(fixture.read_text())["rows"]]
     path = saved(tmp_path, rows=rows, jax="0.1", version=version)
     with warnings.catch_warnings(action="error"), ops.methods(path):
