@@ -7,6 +7,7 @@ from ._tools.lax_convolutions import conv_general_dilated
 from ._tools.switch import methods
 from ._tools.tune import tune
 from .affine import affine_grid
+from .causal import causal_conv
 from .conv_norm import conv_batch_norm, fold_batch_norm
 from .convolution import conv, conv_transpose, conv_weight_grad
 from .losses import binary_cross_entropy, binary_cross_entropy_with_logits
@@ -27,6 +28,7 @@ __all__ = [
     "batch_norm",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
+    "causal_conv",
     "conv",
     "conv_batch_norm",
     "conv_general_dilated",

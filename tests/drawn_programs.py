@@ -87,6 +87,28 @@ class Program:
         weight = self.channels, self.one_of(self.channels, 3), kernel, kernel
         self.add_operator(ops.conv_transpose, weight, stride=stride, padding="same")
 
+    def convolve_causally(self):
+        """Over the pixels in reading order, in two calls. If it is packed, each line is a document."""
+
+        def in_two_calls(x, weight, bias, is_packed, layout, **options):
+            time, width = layout.index("H"), x.shape[layout.index("W")]
+            tokens, state, results = lax.collapse(x, time, time + 2), None, []
+            lines = np.tile(np.arange(tokens.shape[time]) // width, (len(x), 1))
+            for part, ids in zip(jnp.split(tokens, [1], time), np.split(lines, [1], 1)):
+                options |= {"segment_ids": ids if is_packed else None, "layout": layout.replace("H", "")}
+                y, state = ops.causal_conv(part, weight, bias, state, **options)
+                results.append(y)
+            return jnp.concatenate(results, time).reshape(x.shape)
+
+        self.add_operator(
+            in_two_calls,
+            (self.channels, 1, self.one_of(2, 4, 4, 9)),
+            (self.channels,),
+            is_packed=self.one_of(False, True),
+            activation=self.one_of(None, jax.nn.silu),
+            dilation=self.one_of(1, 1, 2),
+        )
+
     def convolve_in_lax(self):
         def stock_conv(x, weight):
             return self.stock_conv(x, weight, (1, 1), "SAME", None, None, (self.layout, "OIHW", self.layout))
@@ -226,6 +248,7 @@ def gate(x, earlier):
 KINDS = {
     Program.convolve: 4,
     Program.convolve_transposed: 1,
+    Program.convolve_causally: 2,
     Program.convolve_in_lax: 1,
     Program.multiply: 1,
     Program.activate: 3,

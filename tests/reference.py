@@ -46,6 +46,31 @@ def conv(x, w, *, stride, padding, dilation, groups, padding_mode="zeros"):
     return y
 
 
+def causal_conv(x, w, bias, state, dy, dlast, *, segment_ids=None, lengths=None, dilation=1, silu=False):
+    """y and the last state, then the gradients of x, w, the bias and the state. It goes token by token."""
+    history, taps = state.shape[2], w.shape[2]
+    joined = np.concatenate([state, x], 2).astype(np.result_type(x, float))
+    y, last, djoined, dw, dbias = (np.zeros(a.shape, joined.dtype) for a in (x, state, joined, w, bias))
+    for row in range(len(x)):
+        start, length = 0, x.shape[2] if lengths is None else lengths[row]
+        for t in range(length):
+            if segment_ids is not None and t and segment_ids[row][t] != segment_ids[row][t - 1]:
+                start = history + t  # of the document, in `joined`
+            read = [j for j in range(taps) if t + j * dilation >= start]
+            places = [t + j * dilation for j in read]
+            inputs, weights = joined[row][:, places], w[:, 0, read]
+            z = bias + (weights * inputs).sum(1)
+            gate = 1 / (1 + np.exp(-z)) if silu else 1
+            y[row, :, t], dz = z * gate, dy[row, :, t] * (gate + z * gate * (1 - gate) if silu else 1)
+            djoined[row][:, places] += weights * dz[:, None]
+            dw[:, 0, read] += inputs * dz[:, None]
+            dbias += dz
+        for place in range(max(length, start), length + history):
+            last[row, :, place - length] = joined[row, :, place]
+            djoined[row, :, place] += dlast[row, :, place - length]
+    return y, last, djoined[..., history:], dw, dbias, djoined[..., :history]
+
+
 def conv_grads(x, w, dy, *, stride, padding, dilation, groups, padding_mode="zeros"):
     """dx, which is the transposed convolution of dy, and dw."""
     dx, dw = (np.zeros(array.shape, np.result_type(array, dy, float)) for array in (x, w))

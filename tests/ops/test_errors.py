@@ -20,6 +20,7 @@ STATS = ops.BatchNormStats(ones(4), ones(4))
 conv = functools.partial(ops.conv, x=ones(2, 4, 8, 8), weight=ones(6, 4, 3, 3))
 transpose = functools.partial(ops.conv_transpose, x=ones(2, 4, 8, 8), weight=ones(4, 6, 3, 3))
 weight_grad = functools.partial(ops.conv_weight_grad, x=ones(2, 4, 8, 8), dy=ones(2, 6, 6, 6), kernel_size=3)
+causal = functools.partial(ops.causal_conv, x=ones(2, 6, 8), weight=ones(6, 1, 4))
 norm = functools.partial(ops.batch_norm, x=ones(2, 4, 8), training=True)
 sync = functools.partial(ops.sync_batch_norm, x=ones(2, 4, 8), training=True, axis_name="d")
 fold = functools.partial(
@@ -115,6 +116,23 @@ REFUSALS = [
     (weight_grad, {"dy": ones(3, 6, 6, 6)}, ValueError, "with batch (2,)"),
     (weight_grad, {"groups": 4}, ValueError, "groups=4 must divide the 6 channels of dy"),
     (weight_grad, {"kernel_size": (3,) * 4}, ValueError, "must give 1, 2 or 3 spatial axes"),
+    (causal, {"x": ones(2, 6, 8, 8)}, ValueError, "x must have a batch, channels and time … (2, 6, 8, 8)"),
+    (causal, {"x": ones(2, 6), "layout": "NC"}, ValueError, "a single token needs a time axis of 1"),
+    (causal, {"x": ones(2, 8, 6)}, ValueError, "weight must have shape (8, 1, k) … x looks channels-last"),
+    (causal, {"weight": ones(6, 4)}, ValueError, "shape (6, 1, k) … got shape (6, 4) … weight[:, None]"),
+    (causal, {"weight": ones(4, 1, 6)}, ValueError, "pass kernel_layout='LIO'"),
+    (causal, {"weight": ones(6, 1, 0)}, ValueError, "with k at least 1"),
+    (causal, {"kernel_layout": "LIO"}, ValueError, "weight must have shape (k, 1, 6)"),
+    (causal, {"bias": ones(8)}, ValueError, "bias must have shape (6,), one value per channel"),
+    (causal, {"state": ones(2, 6, 4)}, ValueError, "state must have shape (2, 6, 3) … got shape (2, 6, 4)"),
+    (causal, {"segment_ids": ones(2, 8)}, TypeError, "segment_ids must be integers, got float32"),
+    (causal, {"segment_ids": ones(8, dtype=int)}, ValueError, "segment_ids must have shape (2, 8)"),
+    (causal, {"segment_ids": ones(2, 8, dtype=int) << 32}, ValueError, "segment_ids must fit in int32"),
+    (causal, {"lengths": ones(2, 8, dtype=int)}, ValueError, "lengths must have shape (2,)"),
+    (causal, {"lengths": [3, 9]}, ValueError, "lengths must lie between 0 and x's 8 tokens, got 3 to 9"),
+    (causal, {"activation": "silu"}, TypeError, "activation must be a function, such as jax.nn.silu"),
+    (causal, {"activation": jnp.sum}, ValueError, "activation must be elementwise"),
+    (causal, {"dilation": 0}, ValueError, "dilation must be at least 1"),
     (norm, {"x": ones(4)}, ValueError, "a batch axis and a channel axis, got shape (4,)"),
     (norm, {"x": ones(2, 4, dtype="uint8")}, TypeError, "x must be floating-point, got uint8"),
     (norm, {"x": ones(2, 4, dtype="complex64")}, TypeError, "x must be real"),

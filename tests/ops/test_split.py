@@ -110,6 +110,7 @@ def test_an_auto_mesh_splits_on_request_and_an_explicit_one_only_then():
         (lambda x, w: ops.conv(x, w, split_over="d"), "pair with 8 windows, got 6"),
         (lambda x, w: ops.conv(x, w, dilation=3, padding=3, split_over="d"), "too few for a halo of 3"),
         (lambda x, w: ops.adaptive_avg_pool(x, 3, split_over="d"), "output_size 3 does not divide"),
+        (lambda x, w: ops.causal_conv(x, w[:, :1], dilation=2, split_over="d"), "2 tokens, .* a halo of 4"),
         (lambda x, w: ops.conv(x, w, split_over="rows"), "'rows' is neither an axis of x's mesh"),
         (lambda x, w: ops.conv(x, w, split_over=("d", None)), "per spatial axis .1 here"),
         (

@@ -96,6 +96,23 @@ def plain_unpool(x, w):
     return placed * jnp.array([1.0, 2, 2, 1])[None, :, None]
 
 
+def packed_with_state(x, w):
+    """The rows are alike in their ids and lengths, so that the batch may be symbolic."""
+    ids, lengths = jnp.broadcast_to(jnp.array([0, 0, 1, 1, 1, 1]), x.shape[:2]), jnp.full(x.shape[0], 5)
+    options = {"segment_ids": ids, "lengths": lengths, "activation": jax.nn.silu, "kernel_layout": "LIO"}
+    return ops.causal_conv(x, w, w[0, 0], x[:, :2] ** 2, **options, **LAST)[0]
+
+
+def plain_packed(x, w):
+    def document(state, tokens):
+        joined, length = jnp.concatenate([state, tokens], 1), tokens.shape[1]
+        return jax.nn.silu(w[:1] + sum(joined[:, j : j + length] * w[j][None] for j in range(3)))
+
+    return jnp.concatenate(
+        [document(x[:, :2] ** 2, x[:, :2]), document(0 * x[:, :2], x[:, 2:5]), 0 * x[:, 5:]], 1
+    )
+
+
 def standardised(x, axes):
     return (x - x.mean(axes, keepdims=True)) / jnp.sqrt(x.var(axes, keepdims=True) + 1e-5)
 
@@ -112,6 +129,7 @@ OPERATORS = {
         lax_weight_grad,
         ((4, 4, 5), (6, 2, 3)),
     ),
+    "causal_conv": Operator(packed_with_state, plain_packed, ((4, 6, 2), (3, 1, 2))),
     "batch_norm": Operator(
         lambda x, s: ops.batch_norm(x, s, s**2, training=True, layout="NLC")[0],
         lambda x, s: plain_batch_norm(x, s, s**2),

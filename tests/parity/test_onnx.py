@@ -1,5 +1,6 @@
 """Optional: the porting table's recipes, where `onnx` and `onnxruntime` are installed."""
 
+import jax
 import pytest
 
 from handgrad import ops
@@ -43,3 +44,16 @@ def test_batch_norm():
     x, scale, bias, mean, root = normal(0, (3, 2, 4, 4), 2, 2, 2, 2, dtype="float32")
     expected = run("BatchNormalization", [x, scale, bias, mean, root**2], 3, momentum=0.8, training_mode=1)
     assert_close(ops.batch_norm(x, scale, bias, (mean, root**2), training=True, decay=0.8), expected, 1e-5)
+
+
+@pytest.mark.parametrize(("name", "activation"), [("none", None), ("silu", jax.nn.silu)])
+@pytest.mark.parametrize(("length", "given"), [(20, 2), (20, 4), (2, 3), (1, 4)])
+def test_causal_conv_with_state(name, activation, length, given):
+    """By ONNX's reference evaluator, since its runtime has no such kernel for a CPU."""
+    if not onnx.defs.has("CausalConvWithState"):
+        pytest.skip("this ONNX lacks opset 27")
+    arrays = normal(0, (2, 6, length), (6, 1, 4), 6, (2, 6, 3), dtype="float32")[:given]
+    inputs = dict(zip(["x", "weight", "bias", "state"], arrays))
+    node = onnx.helper.make_node("CausalConvWithState", inputs, ["y", "last"], activation=name)
+    expected = pytest.importorskip("onnx.reference").ReferenceEvaluator(node).run(None, inputs)
+    assert_close(ops.causal_conv(*arrays, activation=activation), expected, 1e-5)

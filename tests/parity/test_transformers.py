@@ -1,11 +1,13 @@
-"""ResNets that Transformers saved, against its own logits and preprocessing."""
+"""Transformers' own results: a saved ResNet's logits and preprocessing, and a Mamba block's convolution."""
 
 import jax
 import numpy as np
 import pytest
 from PIL import Image
 
+from handgrad import ops
 from handgrad.models import load_model
+from support import assert_close
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -32,3 +34,27 @@ def test_a_saved_resnet_gives_its_own_logits(tmp_path, layer_type):
     expected = theirs(**inputs).logits.detach()
     np.testing.assert_allclose(jax.jit(model.apply)(model.preprocess(photo)), expected, rtol=1e-4, atol=1e-4)
     assert model.classes == list("abc")
+
+
+def test_the_convolution_of_a_mamba_block():
+    """Hooks on the projections around it see its input and its result, for a prompt and then a token."""
+    torch.manual_seed(0)
+    config = transformers.MambaConfig(vocab_size=16, hidden_size=8, num_hidden_layers=1)
+    model = transformers.MambaModel(config).eval()
+    mixer, inputs, results = model.layers[0].mixer, [], []
+    mixer.conv1d.bias.data.normal_()
+    mixer.in_proj.register_forward_hook(lambda _, __, projected: inputs.append(projected))
+    mixer.x_proj.register_forward_pre_hook(lambda _, arguments: results.append(arguments[0]))
+    cache = model(torch.randint(16, (2, 9)), use_cache=True).cache
+    dy, leaves = torch.randn(2, 9, 16), (inputs[0], mixer.conv1d.weight, mixer.conv1d.bias)
+    dprojected, *gradients = torch.autograd.grad(results[0], leaves, dy)
+    model(torch.randint(16, (2, 1)), cache=cache, use_cache=True)
+
+    def layer(*arrays):
+        return ops.causal_conv(*arrays, activation=jax.nn.silu, layout="NLC")
+
+    prompt, token = (projected.detach().numpy()[..., :16] for projected in inputs)  # the rest is the gate
+    parameters = [leaf.detach().numpy() for leaf in leaves[1:]]
+    y, pullback, state = jax.vjp(layer, prompt, *parameters, has_aux=True)
+    assert_close(pullback(dy.numpy()), [dprojected[..., :16], *gradients], 1e-5)
+    assert_close([y, layer(token, *parameters, state)[0]], [each.detach() for each in results], 1e-5)
