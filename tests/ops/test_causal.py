@@ -261,7 +261,7 @@ class TestDevices:
             arrays, (by_reference(arrays, (dy, dlast), **options)[0], dlast**0), **options
         )
         with jax.set_mesh(jax.make_mesh(shape, ("a", "b"), (kind,) * 2)):
-            arrays = jax.device_put(arrays[0], spec), *arrays[1:]
+            arrays = jax.device_put(arrays, [spec, P(spec[1]), P(spec[1]), P(*spec[:2])])
             program = jax.jit(step).lower(*arrays).compile()
         found = program(*arrays)
         assert_close(found, expected)
