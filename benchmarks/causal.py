@@ -179,12 +179,12 @@ _MEGABYTES_OF_X = 2 * math.prod(ON_A_CHIP[:3]) / 1e6
 
 
 def compiled_table(counts: Callable[..., Any]) -> None:
-    table = Table(CHIP_TITLE, ["bytes, in sizes of x", "scratch, likewise", "modelled µs", "kernels"])
+    table = Table(CHIP_TITLE, ["bytes, in sizes of x", "scratch, likewise", "modelled time", "kernels"])
     ways = {"handgrad": ours} | {f"stock, {name}": functools.partial(stock, *f) for name, f in STOCK.items()}
     for name, way in ways.items():
         found = _counts_of_step(counts, way)
         sizes = found.megabytes / _MEGABYTES_OF_X, found.scratch_megabytes / _MEGABYTES_OF_X
-        table.add(name, *sizes, found.microseconds, str(found.kernels))
+        table.add(name, *sizes, found.time, str(found.kernels))
 
 
 def guards(counts: Callable[..., Any]) -> Iterator[tuple[str, float, float]]:
