@@ -202,8 +202,5 @@ def guards(counts: Callable[..., Any]) -> Iterator[tuple[str, float, float]]:
     for name, size in _larger(ON_A_CHIP).items():
         large, work = _counts_of_step(counts, ours, size), size.work / ON_A_CHIP.work
         yield f"causal_conv, {name}, growth in time", large.microseconds / found.microseconds, work
-        yield (
-            f"causal_conv, {name}, scratch in sizes of x",
-            large.scratch_megabytes / _MEGABYTES_OF_X * ON_A_CHIP.length / size.length,
-            1.25,
-        )
+        of_x = _MEGABYTES_OF_X * size.length / ON_A_CHIP.length
+        yield f"causal_conv, {name}, scratch in sizes of x", large.scratch_megabytes / of_x, 1.25
