@@ -6,10 +6,10 @@ import random
 
 import jax
 
-from benchmarks import earnings, published, pytorch, shipped, steps, tuning, warping
+from benchmarks import causal, earnings, published, pytorch, shipped, steps, tuning, warping
 from handgrad.ops._tools.plan import device_kind
 
-SECTIONS = ["steps", "models", "published", "warping", "methods", "tuning"]
+SECTIONS = ["steps", "models", "published", "warping", "causal", "methods", "tuning"]
 
 
 def main() -> None:
@@ -34,6 +34,9 @@ def main() -> None:
                 published.against_rivals(arguments.seed)
             case "warping":
                 warping.against_rivals()
+            case "causal":
+                causal.against_rivals()
+                causal.growth()
             case "methods":
                 earnings.without_each()
             case "tuning":

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 
 import jax
 
-from benchmarks import pytorch
+from benchmarks import causal, pytorch
 from benchmarks.libraries import HAS_FLAX
 from benchmarks.table import Table
 
@@ -29,6 +29,7 @@ SECTIONS = {
     "blocks": ("Blocks: a training step", speed.STEP_COLUMNS, speed.blocks, 0.82),
     "layers": ("Layers: forward and both gradients", speed.LAYER_COLUMNS, speed.layers, 0.9),
     "pooling": ("Pools, resizes and norms: forward and gradient", speed.POOL_COLUMNS, speed.pools, 0.95),
+    "causal": (causal.CHIP_TITLE, causal.CHIP_COLUMNS, causal.chip_rows, 0.97),
 }
 
 

@@ -28,6 +28,7 @@ class Case(NamedTuple):
 
 def rows(small: bool) -> Iterator[tuple[str, Callable[[], list[str]]]]:
     cases = dict(_convolutions()) | dict(_norms()) | dict(_images()) | dict(_warps()) | dict(_losses())
+    cases |= dict(_sequences())
     first_of_each = {name.partition(",")[0]: name for name in reversed(cases)}.values()
     for name, case in cases.items():
         if not small or name in first_of_each:
@@ -115,6 +116,21 @@ def _convolutions() -> Iterator[tuple[str, Case]]:
     yield "conv_general_dilated", Case(functools.partial(ops.conv_general_dilated, **in_lax), of_conv, [x, w])
     accelerated = ops.accelerate(functools.partial(jax.lax.conv_general_dilated, **in_lax))
     yield "accelerate", Case(accelerated, of_conv, [x, w])
+
+
+def _sequences() -> Iterator[tuple[str, Case]]:
+    shapes, ids = [(2, 8, 48), (8, 1, 4), (8,), (2, 8, 3)], np.arange(96).reshape(2, 48) // 7 % 2
+
+    def operator(x: Any, w: Any, bias: Any, state: Any, **options: Any) -> Any:
+        return ops.causal_conv(x.mT, w, bias, state.mT, activation=jax.nn.silu, layout="NLC", **options)[0].mT
+
+    def expected(*arrays: Any, **options: Any) -> Any:
+        y, _, *gradients = reference.causal_conv(*arrays, np.zeros(shapes[3]), silu=True, **options)
+        return y, *gradients
+
+    for name, options in {"packed": {"segment_ids": ids, "lengths": [48, 30]}, "one document": {}}.items():
+        functions = (functools.partial(function, **options) for function in (operator, expected))
+        yield f"causal_conv, {name}", Case(*functions, shapes)
 
 
 def _norms() -> Iterator[tuple[str, Case]]:

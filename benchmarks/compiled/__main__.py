@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import jax
 
-from benchmarks import warping
+from benchmarks import causal, warping
 from benchmarks.layers import BATCH_FACTOR, Layer, listed_layers, random_layers, reported_layers, small_layers
 from benchmarks.libraries import ChannelsFirst, Flax, Handgrad
 from benchmarks.networks import BLOCKS, DEEP_NETWORKS, LARGE_NETWORKS
@@ -21,6 +21,7 @@ from .chips import CHIPS, counts_for, describe
 from .counts import Counts
 
 SECTIONS = ["listed", "small", "random", "channels-first", "blocks", "pooling", "warping", "steps", "memory"]
+SECTIONS += ["causal"]
 
 
 class Comparison(Table):
@@ -135,6 +136,8 @@ def main() -> None:
                 steps(chip)
             case "memory":
                 memory(chip)
+            case "causal":
+                causal.compiled_table(functools.partial(counts_for, chip))
 
 
 main()

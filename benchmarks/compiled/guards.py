@@ -1,16 +1,18 @@
 """Fails if a few layers or a block cost more than they should. Counts do not vary from run to run."""
 
+import functools
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from benchmarks import causal
 from benchmarks.layers import BATCH_FACTOR, listed_layers, reported_layers, small_layers
 from benchmarks.libraries import Flax, Handgrad
 from benchmarks.networks import BLOCKS
 from handgrad.ops._fast.hints import fuses_convolutions
 
 from . import work
-from .chips import describe
+from .chips import counts_for, describe
 
 
 class Limits(NamedTuple):
@@ -87,9 +89,14 @@ def _saveable(chip: str) -> Iterator[Guard]:
         yield f"{name} with saveable, time over Flax's", ours.time / flax.time, 1
 
 
+def _causal(chip: str) -> Iterator[Guard]:
+    if chip == "h100":
+        yield from causal.guards(functools.partial(counts_for, chip))
+
+
 def main(chip: str) -> int:
     verdicts = []
-    for guards in (_layers, _blocks, _float32_stack, _saveable):
+    for guards in (_layers, _blocks, _float32_stack, _saveable, _causal):
         for name, figure, limit in guards(chip):
             verdicts.append(round(figure, 2) <= limit)
             print(f"{'ok' if verdicts[-1] else 'FAILED':6} {name}: {figure:.3g}, at most {limit}", flush=True)

@@ -10,7 +10,7 @@ from jax import Array
 from . import checks
 from .cases import Case
 from .choice import Choice, current_choice
-from .conv_calls import _parse_dtype
+from .conv_calls import parse_dtype
 from .geometry import Map
 from .halo import Cut, parse_cuts
 from .layout import Layout, kernel_axes
@@ -118,7 +118,7 @@ def parse_causal(
             f"activation must be a function, such as jax.nn.silu, or None, got {options['activation']!r}"
         )
     bias, state = (a if a is None else checks.as_array(n, a) for n, a in (("bias", bias), ("state", state)))
-    dtype = _parse_dtype(options["dtype"], *(a for a in (x, weight, bias, state) if a is not None))
+    dtype = parse_dtype(options["dtype"], *(a for a in (x, weight, bias, state) if a is not None))
     dilation, time = checks.per_axis("dilation", options["dilation"], 1, 1)[0], -1 - layout.channels_last
     problem = Lags(Map.FORWARD, len(weight), dilation, 0, time, dtype, current_choice())
     cuts, (length,) = parse_cuts(options["split_over"], x, layout)

@@ -108,7 +108,7 @@ def _call(
     precision = parse_precision(options["precision"])
     problem = Problem(which, geometry, precision, current_choice(), _OPERATORS[which], axes)
     mode = _PAD_MODES[checks.as_choice("padding_mode", options["padding_mode"], list(_PAD_MODES))]
-    return ConvCall(problem, padding, mode, layout, _parse_dtype(options["dtype"], *arrays), ())
+    return ConvCall(problem, padding, mode, layout, parse_dtype(options["dtype"], *arrays), ())
 
 
 def _transposed_size(window: Window, size: Ints, output_padding: Any, output_size: Any) -> Ints:
@@ -237,7 +237,7 @@ def _check_cotangent(x: Array, dy: Array, layout: Layout, size: Ints, groups: in
             raise ValueError(f"groups={groups} must divide the {channels} channels of {name} {array.shape}")
 
 
-def _parse_dtype(dtype: Any, *arrays: Array) -> np.dtype:
+def parse_dtype(dtype: Any, *arrays: Array) -> np.dtype:
     """The type to compute in and return."""
     promoted = jnp.result_type(*arrays)
     if dtype is None:
