@@ -35,7 +35,8 @@ class Compiled:
         start = time.perf_counter()
         self._executable = jax.jit(function).lower(*self._arguments).compile()
         self.compile_seconds = time.perf_counter() - start
-        self.scratch_bytes = self._executable.memory_analysis().temp_size_in_bytes
+        memory = self._executable.memory_analysis()
+        self.scratch_bytes, self.result_bytes = memory.temp_size_in_bytes, memory.output_size_in_bytes
 
     def __call__(self, calls: int = 1) -> Any:
         for _ in range(calls):
@@ -89,11 +90,10 @@ def _largest_error(found: Any, expected: Any) -> float:
     return np.abs(found - expected).max() / np.abs(expected).max()
 
 
-def normal(*shape: int) -> np.ndarray:
+def normal(*shape: int, seed: int = 0) -> np.ndarray:
     """Large arrays repeat a prime number of values, which are quicker to copy than to draw."""
-    return np.resize(
-        np.random.default_rng(shape).standard_normal(min(math.prod(shape), 1_000_003), np.float32), shape
-    )
+    random = np.random.default_rng((*shape, seed))
+    return np.resize(random.standard_normal(min(math.prod(shape), 1_000_003), np.float32), shape)
 
 
 def geometric_mean(values: Iterable[float]) -> float:

@@ -14,8 +14,9 @@ from handgrad import ops
 from handgrad.ops._core.choice import Choice, use
 
 TITLE = "Largest error in the value and the gradients, over the float64 reference's largest value"
-COLUMNS = ["float32 at the highest precision", "bfloat16", "methods"]
-TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2}
+COLUMNS = ["float32 at the highest precision", "float32 by default", "bfloat16", "methods"]
+# By default, a GPU multiplies float32 in 11 bits and a TPU in 8.
+TOLERANCES = {("float32", "highest"): 1e-4, ("float32", None): 3e-2, ("bfloat16", None): 3e-2}
 
 
 class Case(NamedTuple):
@@ -26,44 +27,64 @@ class Case(NamedTuple):
     distinct: bool = False  # the cells of each channel, since a TPU may settle a tie otherwise
 
 
-def rows(small: bool) -> Iterator[tuple[str, Callable[[], list[str]]]]:
-    cases = dict(_convolutions()) | dict(_norms()) | dict(_images()) | dict(_warps()) | dict(_losses())
-    cases |= dict(_sequences())
-    first_of_each = {name.partition(",")[0]: name for name in reversed(cases)}.values()
-    for name, case in cases.items():
-        if not small or name in first_of_each:
-            yield name, functools.partial(_errors, name, case, small)
+Rows = Iterator[tuple[str, Callable[[], list[str]]]]
 
 
-def _errors(name: str, case: Case, small: bool) -> list[str]:
-    """The largest of every method that claims a problem of the case, or if `small`, of the rules' own."""
-    random, ran = np.random.default_rng(0), set()
+def defaults(_: bool) -> Rows:
+    """One case of each operator, with the methods that the rules give."""
+    cases = _cases()
+    chosen = {name.partition(",")[0]: name for name in reversed(cases)}.values()
+    yield from (
+        (name, functools.partial(_errors, name, cases[name], False)) for name in cases if name in chosen
+    )
 
-    def run(dy: Any, *arrays: Any) -> Any:
-        y, pullback = jax.vjp(case.operator, *arrays)
-        return y, *pullback(dy.astype(y.dtype))
 
-    def error(dtype: str, forced: str | None, arrays: list[Any], expected: Any) -> float:
-        with (
-            use(Choice(forced=forced)),
-            jax.default_matmul_precision("highest" if dtype == "float32" else None),
-        ):
-            return check(f"{name} by {forced or 'auto'}", jax.jit(run)(*arrays), expected, TOLERANCES[dtype])
+def every_method(small: bool) -> Rows:
+    for name, case in list(_cases().items())[: 1 if small else None]:
+        yield name, functools.partial(_errors, name, case, True)
 
-    errors = []
-    for dtype in TOLERANCES:
+
+def _cases() -> dict[str, Case]:
+    """Those first whose methods differ most from stock JAX."""
+    families = _norms, _images, _convolutions, _sequences, _warps, _losses
+    return {name: case for family in families for name, case in family()}
+
+
+def _errors(name: str, case: Case, is_each_method: bool) -> list[str]:
+    """The three precisions are one program, since compiling takes the time."""
+    random = np.random.default_rng(0)
+
+    def draw(dtype: str) -> list[Any]:
         first, *others = (random.standard_normal(shape) for shape in case.shapes)
         if case.distinct:  # small integers are exact in bfloat16
             first = first.reshape(*first.shape[:2], -1).argsort().reshape(first.shape)
         arrays = [a.astype(jnp.dtype(dtype)) for a in (first + case.mean * (dtype == "float32"), *others)]
-        dy = random.standard_normal(jax.eval_shape(case.operator, *arrays).shape).astype(arrays[0].dtype)
-        expected = case.expected(*(a.astype(float) for a in (*arrays, dy)))
-        for row in ops.explain(run, dy, *arrays).rows:
-            ran |= {row.method} if small else set(row.candidates)
-        errors.append(
-            max(error(dtype, forced, [dy, *arrays], expected) for forced in [None, *([] if small else ran)])
-        )
-    return [*(f"{each:.0e}" for each in errors), ", ".join(sorted(ran))]
+        return [
+            *arrays,
+            random.standard_normal(jax.eval_shape(case.operator, *arrays).shape).astype(arrays[0].dtype),
+        ]
+
+    def run(precision: str | None, *arrays: Any) -> Any:
+        with jax.default_matmul_precision(precision):
+            y, pullback = jax.vjp(case.operator, *arrays[:-1])
+            return y, *pullback(arrays[-1].astype(y.dtype))
+
+    @jax.jit
+    def run_all(drawn: dict[str, list[Any]]) -> list[Any]:
+        return [run(precision, *drawn[dtype]) for dtype, precision in TOLERANCES]
+
+    def errors(forced: str | None) -> list[float]:
+        with use(Choice(forced=forced)):
+            found = zip(run_all(drawn), TOLERANCES.items())
+        label = f"{name} by {forced or 'auto'}"
+        return [check(f"{label} in {way}", each, expected[way[0]], limit) for each, (way, limit) in found]
+
+    drawn = {dtype: draw(dtype) for dtype in ("float32", "bfloat16")}
+    expected = {dtype: case.expected(*(a.astype(float) for a in arrays)) for dtype, arrays in drawn.items()}
+    rows = ops.explain(run_all, drawn).rows
+    ran = sorted({name for row in rows for name in (row.candidates if is_each_method else row.chain)})
+    largest = np.max([errors(forced) for forced in [None, *(ran if is_each_method else [])]], axis=0)
+    return [*(f"{each:.0e}" for each in largest), ", ".join(ran)]
 
 
 def _options(
@@ -164,7 +185,7 @@ def _norms() -> Iterator[tuple[str, Case]]:
     def of_folded(w: Any, scale: Any, dw: Any) -> Any:
         return w * scale[:, None, None] / 2, dw * scale[:, None, None] / 2, (w * dw).sum((1, 2)) / 2
 
-    for name, mean in (("batch_norm", 0), ("batch_norm, mean 1e4", 1e4)):
+    for name, mean in (("batch_norm, mean 1e4", 1e4), ("batch_norm, mean 0", 0)):
         yield name, Case(lambda *a: ops.batch_norm(*a, training=True)[0], of_norm, shapes, mean)
     masked = functools.partial(of_norm, mask=mask[:, None, None, None])
     yield "sync_batch_norm, masked, mean 1e4", Case(synced, masked, shapes, 1e4)

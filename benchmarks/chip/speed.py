@@ -15,6 +15,7 @@ from benchmarks.libraries import HAS_FLAX, Flax, Handgrad, Lax
 from benchmarks.networks import BLOCKS, LARGE_NETWORKS, bottleneck, gan, up_and_down
 from benchmarks.steps import Training
 from benchmarks.timing import Compiled, Timed, check, normal, race
+from handgrad import ops
 from handgrad.ops._tools.timing import repeated
 
 Row = tuple[str, Callable[[], list[Any]]]
@@ -29,6 +30,13 @@ STEP_COLUMNS = [
     "handgrad / PyTorch",
 ]
 STEP_COLUMNS += [f"scratch / {STOCK_NAME}", "distance between updates"]
+WITHOUT = {
+    "handgrad": [],
+    "no complex": ["complex"],
+    "no chunks": ["chunks"],
+    "neither": ["complex", "chunks"],
+}
+NORM_COLUMNS = [f"{STOCK_NAME} ms", *(f"{name}, over {STOCK_NAME}" for name in WITHOUT)]
 POOL_COLUMNS = ["handgrad ms", "stock ms", "handgrad / stock"]
 # JAX's layers run this often in one call, or a short one would time the host. PyTorch's calls are queued.
 REPEATS = 8
@@ -69,6 +77,27 @@ def blocks(small: bool) -> Iterator[Row]:
         yield name, functools.partial(_step, name, Training(*case, dtype), tolerance=0.5)
 
 
+def norms(small: bool) -> Iterator[Row]:
+    """The cost model may flatter these two methods most."""
+    tiny = functools.partial(bottleneck, width=4), (4, 6, 6, 16)
+    yield (
+        "3x3 stack",
+        functools.partial(
+            _without_norms, Training(*(tiny if small else BLOCKS["3x3 stack, early"]), "bfloat16")
+        ),
+    )
+
+
+def _without_norms(training: Training) -> list[float]:
+    steps = {"stock": training.in_jax(STOCK)}
+    for name, without in WITHOUT.items():
+        with ops.methods(without=without):
+            steps[name] = training.in_jax(Handgrad)
+    training.check("the block", steps, 5e-2, 0.5)
+    times = race(steps)
+    return [times["stock"], *(times[name] / times["stock"] for name in WITHOUT)]
+
+
 def networks(small: bool) -> Iterator[Row]:
     tiny = {"tiny GAN": (up_and_down, (4, 2, 2, 8))}
     for name, dtype, case in _typed(tiny if small else {**LARGE_NETWORKS, "GAN": (gan, (512, 4, 4, 32))}):
@@ -98,7 +127,7 @@ def _pool(use: Any) -> list[float]:
     from benchmarks.pooling import with_gradient
 
     x = normal(*use.shape).astype(jnp.bfloat16)
-    dy = normal(*jax.eval_shape(use.ours, x).shape).astype(x.dtype)
+    dy = normal(*jax.eval_shape(use.ours, x).shape, seed=1).astype(x.dtype)  # for dy = x, a norm's dx is 0
     functions = {name: functools.partial(with_gradient, getattr(use, name)) for name in ("ours", "stock")}
     times = _race_repeated(functions, jax.device_put([x, dy]), {})
     return [times["ours"], times["stock"], times["ours"] / times["stock"]]
