@@ -22,8 +22,8 @@ from jax.typing import ArrayLike, DTypeLike
 from ._core import faults
 from ._core.causal_calls import CausalArrays, CausalCall, Lags, Tokens, parse_causal
 from ._core.checks import IntsLike, are_known, wide_dtype
+from ._core.conv_problem import Map
 from ._core.declare import Operator, hand_derived
-from ._core.geometry import Map
 from ._core.halo import Cut, SplitLike
 from ._core.masks import keep_real
 from ._core.sharding import auto_sharded, on_each_device, spec_of

@@ -21,8 +21,8 @@ from ._core import conv_faults, conv_parts
 from ._core.cases import Layer
 from ._core.checks import IntsLike, wide_dtype
 from ._core.conv_calls import ConvCall, parse_layer, parse_weight_grad
+from ._core.conv_problem import Map, Problem, padded, swap_channels
 from ._core.declare import Operator
-from ._core.geometry import Geometry, Map, Problem, padded, swap_channels
 from ._core.halo import SplitLike
 from ._core.window import PaddingLike
 
@@ -165,7 +165,7 @@ def _compute(call: ConvCall, x: Array, other: Array, bias: Array | None = None) 
         return dw.transpose(np.argsort(axes))
     y = _like_lax(convolve, problem, call.pad(x) if problem.map is Map.FORWARD else x, other.transpose(axes))
     if problem.map is Map.INPUT_GRAD and call.pad_mode:  # the adjoint of copying pixels adds them back
-        unpadded = jnp.zeros_like(y, shape=(y.shape[0], *call.problem.geometry.input_size, y.shape[-1]))
+        unpadded = jnp.zeros_like(y, shape=(y.shape[0], *call.problem.input_size, y.shape[-1]))
         (y,) = jax.vjp(call.pad, unpadded)[1](y)
     if bias is not None:
         wide = wide_dtype(call.dtype)  # so the bias's gradient is summed in float32
@@ -174,17 +174,17 @@ def _compute(call: ConvCall, x: Array, other: Array, bias: Array | None = None) 
 
 
 # y[n, p, o] = Σ over k, i of  x[n, q(p, k), i] w[k, i, o]
-def forward(x: Array, w: Array, geometry: Geometry, precision: lax.PrecisionLike = None) -> Array:
-    x, padding = conv_faults.shifted_first(x, geometry.padding)
+def forward(x: Array, w: Array, problem: Problem) -> Array:
+    x, padding = conv_faults.shifted_first(x, problem.padding)
     return lax.conv_general_dilated(
         x,
         w,
-        geometry.stride,
+        problem.stride,
         padding,
-        rhs_dilation=geometry.dilation,
-        dimension_numbers=_numbers(geometry, "N*C", "*IO", "N*C"),
-        feature_group_count=geometry.groups,
-        precision=precision,
+        rhs_dilation=problem.dilation,
+        dimension_numbers=_numbers(problem, "N*C", "*IO", "N*C"),
+        feature_group_count=problem.groups,
+        precision=problem.precision,
     )
 
 
@@ -192,22 +192,22 @@ def forward(x: Array, w: Array, geometry: Geometry, precision: lax.PrecisionLike
 #
 # Those pairs have  p * stride = q - k * dilation + low.  So put stride - 1 zeros between dy's pixels, and
 # flip the kernel, which turns -k into +k. That leaves a convolution at stride 1, from O channels to I.
-def input_grad(dy: Array, w: Array, geometry: Geometry, precision: lax.PrecisionLike = None) -> Array:
-    is_dense, axes = geometry.groups == 1, zip(geometry.spans, geometry.low, geometry.high)
+def input_grad(dy: Array, w: Array, problem: Problem) -> Array:
+    is_dense, axes = problem.groups == 1, zip(problem.spans, problem.low, problem.high)
     padding = [(span - 1 - low, span - 1 - high) for span, low, high in axes]
-    if not geometry.is_strided:  # these two steps only avoid faults of the compiler
+    if not problem.is_strided:  # these two steps only avoid faults of the compiler
         dy, padding = conv_faults.shifted_first(dy, padding)
-    extra = conv_faults.cells_against_an_abort(geometry, padding)
+    extra = conv_faults.cells_against_an_abort(problem, padding)
     dx = lax.conv_general_dilated(
         dy,
-        jnp.flip(w if is_dense else swap_channels(w, geometry.groups), range(geometry.rank)),
-        (1,) * geometry.rank,
+        jnp.flip(w if is_dense else swap_channels(w, problem.groups), range(problem.rank)),
+        (1,) * problem.rank,
         [(low, high + more) for (low, high), more in zip(padding, extra)],
-        lhs_dilation=geometry.stride,
-        rhs_dilation=geometry.dilation,
-        dimension_numbers=_numbers(geometry, "N*C", "*OI" if is_dense else "*IO", "N*C"),
-        feature_group_count=geometry.groups,
-        precision=precision,
+        lhs_dilation=problem.stride,
+        rhs_dilation=problem.dilation,
+        dimension_numbers=_numbers(problem, "N*C", "*OI" if is_dense else "*IO", "N*C"),
+        feature_group_count=problem.groups,
+        precision=problem.precision,
     )
     return padded(dx, [(0, -more) for more in extra]) if any(extra) else dx
 
@@ -215,29 +215,29 @@ def input_grad(dy: Array, w: Array, geometry: Geometry, precision: lax.Precision
 # dw[k, i, o] = Σ over n, p of  x[n, q(p, k), i] dy[n, p, o]
 #
 # Here dy slides over x as a kernel would. The batch is summed over, and stride and dilation trade places.
-def weight_grad(x: Array, dy: Array, geometry: Geometry, precision: lax.PrecisionLike = None) -> Array:
-    x, padding = conv_faults.shifted_first(x, list(zip(geometry.low, geometry.high)))
+def weight_grad(x: Array, dy: Array, problem: Problem) -> Array:
+    x, padding = conv_faults.shifted_first(x, list(zip(problem.low, problem.high)))
     return lax.conv_general_dilated(
         x,
         dy,
-        geometry.dilation,
+        problem.dilation,
         padding,
-        rhs_dilation=geometry.stride,
-        dimension_numbers=_numbers(geometry, "C*N", "I*O", "*NC"),
-        batch_group_count=geometry.groups,
-        precision=precision,
+        rhs_dilation=problem.stride,
+        dimension_numbers=_numbers(problem, "C*N", "I*O", "*NC"),
+        batch_group_count=problem.groups,
+        precision=problem.precision,
     )
 
 
-def _numbers(geometry: Geometry, lhs: str, rhs: str, out: str) -> tuple[str, str, str]:
+def _numbers(problem: Problem, lhs: str, rhs: str, out: str) -> tuple[str, str, str]:
     """`lax`'s names for the axes, with a star for the spatial ones."""
-    spatial = "DHW"[-geometry.rank :]
+    spatial = "DHW"[-problem.rank :]
     return lhs.replace("*", spatial), rhs.replace("*", spatial), out.replace("*", spatial)
 
 
 def solve(problem: Problem, lhs: Array, rhs: Array) -> Array:
     function = {Map.FORWARD: forward, Map.INPUT_GRAD: input_grad, Map.WEIGHT_GRAD: weight_grad}[problem.map]
-    return function(lhs, rhs, problem.geometry, problem.precision)
+    return function(lhs, rhs, problem)
 
 
 # The scalar  T(x, w, y) = Σ over n, p, k, i, o of  x[n, q(p, k), i] w[k, i, o] y[n, p, o]  is linear in each
@@ -250,7 +250,8 @@ def solve(problem: Problem, lhs: Array, rhs: Array) -> Array:
 def _gradient(problem: Problem, number: int, operands: Sequence[Array], cotangent: Array) -> Array:
     given = dict(zip(problem.map.arrange(x="x", w="w", y="y"), [*operands, cotangent]))
     which = problem.map.arrange(x=Map.INPUT_GRAD, w=Map.WEIGHT_GRAD, y=Map.FORWARD)[number]
-    return _like_lax(convolve.bind, problem.as_gradient(which), *which.arrange(**given)[:2])
+    gradient = problem._replace(map=which, gradient_of=problem.map)
+    return _like_lax(convolve.bind, gradient, *which.arrange(**given)[:2])
 
 
 _like_lax = functools.partial(conv_parts.seen_as_lax, solve)

@@ -6,7 +6,7 @@ the mean, and each term is weighted before it is summed, against overflow. They 
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -42,11 +42,13 @@ def local_moments(reduction: Reduction, x: Array, mask: Array | None, dtype: np.
     return Moments(jnp.broadcast_to(count, var.shape), pivot, offset, var)
 
 
-def about_a_pivot(case: Measurement, x: Array, count: Array, mask: Array | None = None) -> list[Array]:
+def about_a_pivot(
+    case: Measurement, x: Array, count: Array, mask: Array | None = None, gaps_of: Any = jnp.subtract
+) -> list[Array]:
     share = 1 / jnp.maximum(count, 1)
 
     def mean_about(pivot: Array, squared: bool) -> Array:
-        gaps = x.astype(pivot.dtype) - pivot
+        gaps = gaps_of(x, pivot)
         return keep_real(mask, (gaps * gaps if squared else gaps) * share).sum(case.axes, keepdims=True)
 
     return from_rough_mean(sample_mean(case.axes, mask is None, x, share), mean_about)

@@ -226,12 +226,18 @@ def _route(pool: Pool, values: Array, x: Array) -> Array:
     """Reads `values` at each window's winner in x. Transposed, it adds them to the winners."""
     rank = len(pool.stencil.axes)
     chosen = _winners(pool.stencil, x)[1]
-    places, listed = as_lists(chosen, rank), as_lists(values, rank)
     if not pool.stencil.transposed:
-        return jnp.take_along_axis(listed, places, 1, mode="clip").reshape(chosen.shape)
+        return at_winners(values, chosen, rank)
+    places, listed = as_lists(chosen, rank), as_lists(values, rank)
     zeros = as_lists(jnp.zeros(x.shape, wide_dtype(x)), rank)
     total = lax.scatter_add(zeros, places[..., None], listed.astype(zeros.dtype), ALONG_LISTS)
     return total.reshape(x.shape).astype(x.dtype)
+
+
+def at_winners(values: Array, chosen: Array, rank: int) -> Array:
+    return jnp.take_along_axis(as_lists(values, rank), as_lists(chosen, rank), 1, mode="clip").reshape(
+        chosen.shape
+    )
 
 
 # Routing is linear in the values and constant in x, so its gradient routes them the other way.

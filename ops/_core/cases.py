@@ -12,7 +12,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from .checks import Ints, are_known
 from .choice import Choice
-from .geometry import Geometry, Map, Problem
+from .conv_problem import Map, Problem
 from .platform import Site
 from .pool_axes import Sliding, all_sliding
 from .runs import Stencil
@@ -102,12 +102,8 @@ class Layer(Case[Problem]):
         return self.problem.map
 
     @property
-    def geometry(self) -> Geometry:
-        return self.problem.geometry
-
-    @property
     def groups(self) -> int:
-        return self.geometry.groups
+        return self.problem.groups
 
     @property
     def batch(self) -> int:
@@ -127,14 +123,14 @@ class Layer(Case[Problem]):
         return self.problem.result_shape(*(each.shape for each in self.types))
 
     @property
-    def precision(self) -> lax.PrecisionLike:
+    def precision(self) -> tuple[lax.Precision, lax.Precision]:
         """For a method's own products. A CPU has only the highest."""
-        return None if self.site.platform == "cpu" else self.problem.precision
+        return (lax.Precision.DEFAULT,) * 2 if self.site.platform == "cpu" else self.problem.precision
 
     @property
     def has_known_cells(self) -> bool:
         """Whether no size is symbolic, but perhaps the batch."""
-        return are_known(*self.geometry.input_size, *self.geometry.output_size, *self._weight_shape)
+        return are_known(*self.problem.input_size, *self.problem.output_size, *self._weight_shape)
 
     @property
     def is_known(self) -> bool:
@@ -157,34 +153,34 @@ class Layer(Case[Problem]):
 
     @property
     def shapes(self) -> str:
-        geometry, channels = self.geometry, (self.inputs * self.groups, self.outputs * self.groups)
+        problem, channels = self.problem, (self.inputs * self.groups, self.outputs * self.groups)
         images = [
-            by(self.batch, *size, n) for size, n in zip((geometry.input_size, geometry.output_size), channels)
+            by(self.batch, *size, n) for size, n in zip((problem.input_size, problem.output_size), channels)
         ]
         source, result = reversed(images) if self.operator == "conv_transpose" else images
-        words = [f"{self.types[0].dtype} {source} to {result}", f"kernel {by(*geometry.kernel_size)}"]
-        words += [f"stride {by(*geometry.stride)}"] * geometry.is_strided
-        words += [f"dilation {by(*geometry.dilation)}"] * geometry.is_dilated
+        words = [f"{self.types[0].dtype} {source} to {result}", f"kernel {by(*problem.kernel_size)}"]
+        words += [f"stride {by(*problem.stride)}"] * problem.is_strided
+        words += [f"dilation {by(*problem.dilation)}"] * problem.is_dilated
         return ", ".join(words + [f"{self.groups} groups"] * (self.groups > 1))
 
     @property
     def key(self) -> str:
-        geometry = self.geometry
+        problem = self.problem
         return listed(
             f"conv {self.map.name.lower()} {self.types[0].dtype}",
-            x=(self.batch, *geometry.input_size, self.inputs * self.groups),
+            x=(self.batch, *problem.input_size, self.inputs * self.groups),
             w=self._weight_shape,
-            y=geometry.output_size,
-            stride=geometry.stride,
-            dilation=geometry.dilation,
-            low=geometry.low,
+            y=problem.output_size,
+            stride=problem.stride,
+            dilation=problem.dilation,
+            low=problem.low,
             precision=tuple(each.name.lower() for each in self.problem.precision),
             sharded=not self.site.is_local,
         )
 
     @property
     def work(self) -> float:
-        products = self.batch * math.prod(self.geometry.output_size) * math.prod(self._weight_shape)
+        products = self.batch * math.prod(self.problem.output_size) * math.prod(self._weight_shape)
         return super().work + math.prod(self.result_shape) + products / PRODUCTS_PER_CELL
 
     def alone(self) -> Self:

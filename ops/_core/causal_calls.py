@@ -11,7 +11,7 @@ from . import checks
 from .cases import Case
 from .choice import Choice, current_choice
 from .conv_calls import parse_dtype
-from .geometry import Map
+from .conv_problem import Map
 from .halo import Cut, parse_cuts
 from .layout import Layout, kernel_axes
 from .words import by, listed

@@ -1,6 +1,5 @@
 """Checks a convolution's arguments, and freezes them into a `ConvCall`."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +10,7 @@ from jax import Array, lax
 from . import checks
 from .checks import Ints
 from .choice import current_choice
-from .geometry import Geometry, Map, Problem, padded
+from .conv_problem import Map, Problem, padded
 from .halo import Cut, parse_cuts
 from .layout import Layout, kernel_axes, spatial_letters, weight_rank
 from .window import Pairs, Window, require_cells
@@ -41,11 +40,10 @@ class ConvCall(NamedTuple):
         return _pad_symbolic(image, self.padding, self.pad_mode)
 
     def after_padding(self) -> Problem:
-        geometry = self.problem.geometry
-        if self.pad_mode:
-            size = tuple(n + sum(pair) for n, pair in zip(geometry.input_size, self.padding))
-            geometry = dataclasses.replace(geometry, input_size=size, low=(0,) * geometry.rank)
-        return self.problem.with_geometry(geometry)
+        if not self.pad_mode:
+            return self.problem
+        size = tuple(n + sum(pair) for n, pair in zip(self.problem.input_size, self.padding))
+        return self.problem._replace(input_size=size, low=(0,) * len(size))
 
 
 def parse_layer(which: Map, x: Any, weight: Any, bias: Any, **options: Any) -> tuple[Any, ...]:
@@ -96,17 +94,9 @@ def _call(
     options: dict[str, Any],
 ) -> ConvCall:
     padding = window.pairs(sizes[0])
-    geometry = Geometry(
-        input_size=sizes[0],
-        output_size=sizes[1],
-        kernel_size=window.kernel_size,
-        stride=window.stride,
-        dilation=window.dilation,
-        low=tuple(low for low, _ in padding),
-        groups=groups,
-    )
+    moves = window.kernel_size, window.stride, window.dilation, tuple(low for low, _ in padding)
     precision = parse_precision(options["precision"])
-    problem = Problem(which, geometry, precision, current_choice(), _OPERATORS[which], axes)
+    problem = Problem(which, *sizes, *moves, groups, precision, current_choice(), _OPERATORS[which], axes)
     mode = _PAD_MODES[checks.as_choice("padding_mode", options["padding_mode"], list(_PAD_MODES))]
     return ConvCall(problem, padding, mode, layout, parse_dtype(options["dtype"], *arrays), ())
 

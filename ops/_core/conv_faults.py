@@ -1,6 +1,5 @@
 """Ways around the compiler's wrong convolutions. `tests/ops/test_faults.py` shows the faults."""
 
-import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from .cases import Layer
 from .checks import are_known, wide_dtype
-from .geometry import Geometry, Map, Solver, padded
+from .conv_problem import Map, Problem, Solver, padded
 from .sharding import auto_sharded, spec_of
 
 Padding = list[tuple[int, int]]
@@ -38,7 +37,7 @@ def split_safely(layer: Layer, compute: Callable[[Array, Array], Array], lhs: Ar
     def split_as(array: Array, spec: list[Any]) -> Array:
         return lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec(*spec)))
 
-    whole, free = [None] * layer.geometry.rank, PartitionSpec.UNCONSTRAINED
+    whole, free = [None] * layer.problem.rank, PartitionSpec.UNCONSTRAINED
     image, weight = (
         ([mesh.auto_axes], []) if layer.groups > 1 else ([free, *whole, free], [*whole, free, free])
     )
@@ -49,8 +48,8 @@ def split_safely(layer: Layer, compute: Callable[[Array, Array], Array], lhs: Ar
 def on_lax(solve: Solver, layer: Layer, lhs: Array, rhs: Array) -> Array:
     """`solve(layer.problem, lhs, rhs)`, for a `solve` that is one of `lax`'s convolutions."""
 
-    def solved(problem: Any, lhs: Array, rhs: Array) -> Array:
-        is_known = are_known(*problem.geometry.low, *problem.geometry.high)
+    def solved(problem: Problem, lhs: Array, rhs: Array) -> Array:
+        is_known = are_known(*problem.low, *problem.high)
         return solve(problem, lhs, rhs) if is_known else _padded_by_hand(solve, problem, lhs, rhs)
 
     dtype = wide_dtype(lhs) if layer.site.platform == "cpu" else lhs.dtype  # a CPU would sum in 16 bits
@@ -59,7 +58,7 @@ def on_lax(solve: Solver, layer: Layer, lhs: Array, rhs: Array) -> Array:
         return solved(layer.problem, *operands).astype(lhs.dtype)
     # The last axis of x, of w and of y runs over the groups.
     parts = [jnp.moveaxis(a.reshape(*a.shape[:-1], groups, a.shape[-1] // groups), -2, 0) for a in operands]
-    results = lax.map(lambda pair: solved(layer.problem.with_groups(1), *pair), parts)
+    results = lax.map(lambda pair: solved(layer.problem._replace(groups=1), *pair), parts)
     return lax.collapse(jnp.moveaxis(results, 0, -2), -2).astype(lhs.dtype)
 
 
@@ -81,24 +80,24 @@ def shifted_first(image: Array, padding: Padding) -> tuple[Array, Padding]:
     return lax.optimization_barrier(padded(image, shifts)), rest
 
 
-def cells_against_an_abort(geometry: Geometry, padding: Sequence[tuple[int, int]]) -> list[int]:
+def cells_against_an_abort(problem: Problem, padding: Sequence[tuple[int, int]]) -> list[int]:
     """XLA takes an unpadded axis of kernel and stride 2 for groups, and aborts if it swaps the operands."""
-    size = geometry.output_size
-    may_swap = are_known(*size) and any(map(operator.lt, size, geometry.kernel_size))
-    axes = zip(geometry.kernel_size, geometry.stride, padding)
+    size = problem.output_size
+    may_swap = are_known(*size) and any(map(operator.lt, size, problem.kernel_size))
+    axes = zip(problem.kernel_size, problem.stride, padding)
     return [int(may_swap and axis == (2, 2, (0, 0))) for axis in axes]
 
 
-def _padded_by_hand(solve: Solver, problem: Any, lhs: Array, rhs: Array) -> Array:
+def _padded_by_hand(solve: Solver, problem: Problem, lhs: Array, rhs: Array) -> Array:
     """For a symbolic size: `lax` takes only known padding, and JAX must be able to prove no size negative.
 
     So x is padded for one window too many, since the true number could be none.
     """
-    geometry, rank = problem.geometry, problem.geometry.rank
-    longer = dataclasses.replace(geometry, output_size=tuple(n + 1 for n in geometry.output_size))
+    rank = problem.rank
+    longer = problem._replace(output_size=tuple(n + 1 for n in problem.output_size))
     padding = list(zip(longer.low, longer.high))
-    size = tuple(n + low + high for n, (low, high) in zip(geometry.input_size, padding))
-    unpadded = problem.with_geometry(dataclasses.replace(longer, input_size=size, low=(0,) * rank))
+    size = tuple(n + low + high for n, (low, high) in zip(problem.input_size, padding))
+    unpadded = longer._replace(input_size=size, low=(0,) * rank)
     extra = problem.map.arrange(x=padding, w=[], y=[(0, 1)] * rank)
     result = solve(unpadded, padded(lhs, extra[0]), padded(rhs, extra[1]))
     return padded(result, [(-before, -after) for before, after in extra[2]])

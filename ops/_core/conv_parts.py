@@ -1,6 +1,5 @@
 """A convolution under JAX's transforms: on several devices, in a checkpoint and in a `vmap`."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +13,7 @@ from jax.sharding import PartitionSpec
 from .cases import Layer
 from .conv_calls import ConvCall
 from .conv_faults import on_lax
-from .geometry import Map, Problem, Solver
+from .conv_problem import Map, Problem, Solver
 from .halo import on_parts
 from .layout import Layout
 from .platform import Site
@@ -40,10 +39,8 @@ def on_devices(compute: Callable[..., Array], call: ConvCall, x: Array, *others:
     if is_whole(x, *others):  # but a `vmap` around it may be split, which `as_one` must see
         return whole(x, *others)
     if specs := _specs_by_group(call, x, *others):
-        groups = call.problem.geometry.groups // _device_count(
-            x, spec_of(x)[call.layout.channel_axis(x.ndim)]
-        )
-        part = call._replace(problem=call.problem.with_groups(groups))
+        groups = call.problem.groups // _device_count(x, spec_of(x)[call.layout.channel_axis(x.ndim)])
+        part = call._replace(problem=call.problem._replace(groups=groups))
         return on_each_device(functools.partial(compute, part), specs, specs[0], x, *others)
     if not splits_only_the_batch(batch, x, *others):
         return auto_sharded(whole, PartitionSpec(None if is_weight_grad else batch), x, *others)
@@ -61,7 +58,7 @@ def _specs_by_group(call: ConvCall, x: Array, weight: Array, *bias: Array) -> li
         return []
     assert axes
     of_weight = PartitionSpec(*(names if axis == axes[-1] else None for axis in range(weight.ndim)))
-    has_whole_groups = call.problem.geometry.groups % _device_count(x, names) == 0
+    has_whole_groups = call.problem.groups % _device_count(x, names) == 0
     return [PartitionSpec(*spec), of_weight, *[PartitionSpec(names)] * len(bias)] * has_whole_groups
 
 
@@ -79,10 +76,10 @@ def _with_halos(compute: Callable[..., Array], call: ConvCall, x: Array, *others
 
 def _part_of(call: ConvCall) -> tuple[ConvCall, Pairs]:
     """A part of a split image is a smaller problem. This gives it, and the halo that x needs at each cut."""
-    geometry, halos = call.problem.geometry, []
-    pairs, sizes, outputs = list(call.padding), list(geometry.input_size), list(geometry.output_size)
+    problem, halos = call.problem, []
+    pairs, sizes, outputs = list(call.padding), list(problem.input_size), list(problem.output_size)
     for cut in call.cuts:
-        stride, span, low = geometry.stride[cut.axis], geometry.spans[cut.axis], geometry.low[cut.axis]
+        stride, span, low = problem.stride[cut.axis], problem.spans[cut.axis], problem.low[cut.axis]
         cells, results = cut.part_sizes(sizes[cut.axis], outputs[cut.axis], stride)
         if call.problem.map is Map.FORWARD:  # the cells that this part's windows read
             before, after = low, max(span - stride - low, 0)
@@ -95,8 +92,7 @@ def _part_of(call: ConvCall) -> tuple[ConvCall, Pairs]:
         sizes[cut.axis], outputs[cut.axis], pairs[cut.axis] = cells, results, (low, 0)
         halos.append((before, after))
     lows = tuple(low for low, _ in pairs)
-    geometry = dataclasses.replace(geometry, input_size=tuple(sizes), output_size=tuple(outputs), low=lows)
-    problem = call.problem.with_geometry(geometry)
+    problem = problem._replace(input_size=tuple(sizes), output_size=tuple(outputs), low=lows)
     return call._replace(problem=problem, padding=tuple(pairs), layout=Layout(True, True)), tuple(halos)
 
 
@@ -151,7 +147,7 @@ def as_one(
             *operands,
         )
 
-    arrange, groups = problem.map.arrange, problem.geometry.groups
+    arrange, groups = problem.map.arrange, problem.groups
     examples, all_channels, each_group = _Slot(0), _Slot(-1), _Slot(-1, groups)
     match next((name for name, axis in zip(arrange(x="x", w="w", y="y"), axes) if axis is None), None):
         case "w":  # more examples
@@ -161,7 +157,7 @@ def as_one(
         case "y":  # more input channels
             slots = arrange(x=each_group, w=_Slot(-2), y=None)
         case _:  # nothing is shared: more groups
-            slots, problem = (all_channels,) * 3, problem.with_groups(groups * size)
+            slots, problem = (all_channels,) * 3, problem._replace(groups=groups * size)
 
     if slots[0] is not examples:  # the weight grows, so it is no longer as the caller stores it
         problem = problem._replace(kernel_axes=None)

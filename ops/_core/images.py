@@ -68,10 +68,11 @@ def on_whole_images(compute: Callable[..., Array], specs: Sequence[PartitionSpec
     return auto_sharded(compute, specs[0], *arrays)
 
 
-def rows_at(table: Array, cells: Array) -> Array:
-    """Each example's rows. With the batch as a plain axis of the rows, XLA would transpose them."""
-    numbers = lax.GatherDimensionNumbers((2,), (1,), (1,), (0,), (0,))
-    return lax.gather(table, cells, numbers, (1, 1, table.shape[2]), mode="promise_in_bounds")
+def rows_at(table: Array, cells: Array, mode: str = "promise_in_bounds") -> Array:
+    """The rows `cells (..., 1)` of a table, or of each example's. XLA would transpose a plain batch axis."""
+    batch = tuple(range(table.ndim - 2))
+    numbers = lax.GatherDimensionNumbers((cells.ndim - 1,), (len(batch),), (len(batch),), batch, batch)
+    return lax.gather(table, cells, numbers, (1,) * (table.ndim - 1) + table.shape[-1:], mode=mode)
 
 
 def as_lists(images: Array, rank: int) -> Array:

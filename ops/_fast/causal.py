@@ -12,7 +12,7 @@ from .. import causal, convolution
 from .._core.causal_calls import Lags, Tokens
 from .._core.checks import are_known, wide_dtype
 from .._core.choice import use
-from .._core.geometry import Map
+from .._core.conv_problem import Map
 from .._core.methods import Method, Rule, always, never
 from . import rows, tiles
 

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from .. import convolution
 from .._core.checks import wide_dtype
-from .._core.geometry import Problem
+from .._core.conv_problem import Problem
 
 
 def guarded(problem: Problem, compute: Callable[[Array], Array], lhs: Array, rhs: Array) -> Array:

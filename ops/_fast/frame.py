@@ -10,8 +10,8 @@ from jax import Array
 from .._core import faults
 from .._core.cases import Layer
 from .._core.checks import Ints, wide_dtype
+from .._core.conv_problem import Map, Solver
 from .._core.faults import unfused
-from .._core.geometry import Map, Solver
 from .._core.methods import Method, Rule
 from . import hints, rows
 
@@ -19,13 +19,16 @@ from . import hints, rows
 MAX_COPY_BYTES = 1 << 25
 
 
+class Widening(Method):
+    """One that is bound by memory, and so takes 16-bit arrays and widens them row by row."""
+
+
 def framed(rules: Sequence[Rule]) -> list[Rule]:
     """The same rules, with the frame around each method that is the first of its chain."""
 
     def compute(method: Method, layer: Layer, lhs: Array, rhs: Array, *simpler: Solver) -> Array:
         def in_float32(lhs: Array, rhs: Array) -> Array:
-            # `depthwise` is bound by memory, and so widens row by row.
-            dtype = lhs.dtype if method.name == "depthwise" else wide_dtype(lhs)
+            dtype = lhs.dtype if isinstance(method, Widening) else wide_dtype(lhs)
             return method.compute(layer, lhs.astype(dtype), rhs.astype(dtype), *simpler).astype(lhs.dtype)
 
         if layer.within or layer.site.platform != "cpu":
@@ -50,7 +53,7 @@ def _apart(layer: Layer, solve: Callable[[Array, Array], Array], lhs: Array, rhs
         return _transposed(result, to_theirs) if is_weight_grad else result
 
     operands = _images(layer, lhs, rhs) + ([] if is_weight_grad else [rhs.transpose(to_theirs)])
-    result = compute(*operands) if problem.geometry.is_pointwise else unfused(compute, *operands)
+    result = compute(*operands) if problem.is_pointwise else unfused(compute, *operands)
     return result.transpose(to_ours) if is_weight_grad else result
 
 

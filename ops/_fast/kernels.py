@@ -5,9 +5,9 @@ from collections.abc import Callable
 from jax import Array
 
 from .._core.cases import Layer
-from .._core.geometry import Geometry, Map
+from .._core.conv_problem import Map, Problem
 
-Kernel = Callable[[Array, Array, Geometry], Array]
+Kernel = Callable[[Array, Array, Problem], Array]
 
 
 def by_map(
@@ -19,6 +19,6 @@ def by_map(
     def compute(layer: Layer, lhs: Array, rhs: Array) -> Array:
         kernel = kernels[layer.map]
         assert kernel, f"this method has no {layer.map}"
-        return kernel(lhs, rhs, layer.geometry)
+        return kernel(lhs, rhs, layer.problem._replace(precision=layer.precision))
 
     return compute

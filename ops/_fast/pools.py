@@ -17,7 +17,7 @@ from .._core.methods import Method
 from .._core.platform import Site
 from .._core.pool_axes import lowest
 from .._core.runs import Stencil
-from ..pooling import has_small_windows
+from ..pooling import at_winners, has_small_windows
 from . import taps
 
 NO_CELL = np.int32(np.iinfo(np.int32).max)
@@ -99,8 +99,7 @@ def _search(pool: Pool, values: Array, x: Array) -> Array:
     site, stencil = pool.site, pool.stencil
     winners, rank = find_winners(pool, x), len(stencil.axes)
     if not stencil.transposed:
-        tables = (lax.collapse(array, x.ndim - 1 - rank, x.ndim - 1) for array in (values, winners))
-        return jnp.take_along_axis(next(tables), next(tables), -2, mode="clip").reshape(winners.shape)
+        return at_winners(values, winners, rank)
 
     def search(values: Array, winners: Array) -> Array:
         cells, zero = lax.iota(np.int32, math.prod(stencil.result_size))[:, None], np.zeros((), wide_dtype(x))

@@ -4,19 +4,26 @@ Padding, stride, dilation and rank all become arithmetic on row numbers. No padd
 tile is any run of cells, and a program's size depends on neither the batch nor the tap count.
 """
 
-from collections.abc import Sequence
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from .._core.checks import Ints
+from .._core.conv_problem import Problem
 from .._core.faults import unfused
-from .._core.geometry import Geometry
-from .tiles import Tile
+from .._core.images import rows_at
+from .tiles import Tile, repeat
 
 OUTSIDE = -1
+# A running sum's rounding grows with its length, so a loop has at most this many steps, and loops nest.
+MAX_STEPS = 16
 
 
 def table(image: Array) -> Array:
@@ -42,27 +49,26 @@ def ravel(image: Array, coordinates: Sequence[Array], size: Ints) -> Array:
     return jnp.where(inside, row, OUTSIDE)
 
 
-def source_row(image: Array, cell: Sequence[Array], tap: Sequence[Any], geometry: Geometry) -> Array:
+def source_row(image: Array, cell: Sequence[Array], tap: Sequence[Any], problem: Problem) -> Array:
     """The input row that an output cell reads through a tap, both given by their coordinates."""
-    axes = zip(cell, tap, geometry.stride, geometry.dilation, geometry.low)
+    axes = zip(cell, tap, problem.stride, problem.dilation, problem.low)
     source = [p * stride + (k * dilation - low) for p, k, stride, dilation, low in axes]
-    return ravel(image, source, geometry.input_size)
+    return ravel(image, source, problem.input_size)
 
 
-def window_rows(cells: Array, geometry: Geometry) -> Array:
+def window_rows(cells: Array, problem: Problem) -> Array:
     """`(cells, taps)`: all the input rows that these output cells read."""
-    taps = np.indices(geometry.kernel_size, np.int32).reshape(geometry.rank, 1, geometry.taps)
-    return source_row(*unravel(cells[:, None], geometry.output_size), list(taps), geometry)
+    taps = np.indices(problem.kernel_size, np.int32).reshape(problem.rank, 1, problem.taps)
+    return source_row(*unravel(cells[:, None], problem.output_size), list(taps), problem)
 
 
-def fresh_window_rows(tile: Tile, geometry: Geometry) -> Array:
-    return jnp.where(tile.fresh[:, None], window_rows(tile.numbers, geometry), OUTSIDE)
+def fresh_window_rows(tile: Tile, problem: Problem) -> Array:
+    return jnp.where(tile.fresh[:, None], window_rows(tile.numbers, problem), OUTSIDE)
 
 
 def take_clamped(table: Array, rows: Array) -> Array:
     """`table[rows]`, with the nearest row for a number that is out of range."""
-    numbers = lax.GatherDimensionNumbers((rows.ndim,), (0,), (0,))
-    return lax.gather(table, rows[..., None], numbers, (1, table.shape[1]), mode="clip")
+    return rows_at(table, rows[..., None], "clip")
 
 
 def take(table: Array, rows: Array) -> Array:
@@ -89,3 +95,26 @@ def take_runs(table: Array, rows: Array, length: int) -> Array:
         return lax.gather(table.ravel(), rows[:, None] * width, numbers, (length * width,), mode="clip")
 
     return unfused(runs, table, rows.ravel())
+
+
+def over_taps(
+    read: Callable[[Array], Any], combine: Callable[..., Any], identity: Any, count: int, most: int
+) -> Any:
+    """Combines `read(tap)` for `count` taps, in passes that each fuse at `most` so many.
+
+    The last passes may read past `count`, where `read` must give the scalar `identity`, or a tuple of them.
+    """
+    read, passes = jax.jit(read, inline=True), math.ceil(count / most)
+    fused, depth = math.ceil(count / passes), next(n for n in itertools.count(1) if MAX_STEPS**n >= passes)
+    steps = next(n for n in itertools.count(1) if n**depth >= passes)
+    like = jax.eval_shape(read, np.int32(0))
+
+    def loop(depth: int, outer: Any) -> Any:
+        def add(step: Array, total: Any) -> Any:
+            index = outer * steps + step
+            terms = [loop(depth - 1, index)] if depth > 1 else [read(index * fused + n) for n in range(fused)]
+            return functools.reduce(combine, terms, total)
+
+        return repeat(steps, add, jax.tree.map(lambda value, a: jnp.full(a.shape, value), identity, like))
+
+    return loop(depth, 0)

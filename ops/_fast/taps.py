@@ -6,7 +6,6 @@ arithmetic on row numbers, and the compiler fuses several taps into one vectoris
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from .._core.faults import unfused
 from .._core.images import rows_at
 from .._core.platform import Site
 from .._core.runs import Runs
+from .rows import over_taps
 
 # More taps in one pass save trips through memory, and cost compile time.
 FUSED_TAPS = 16
@@ -27,8 +27,6 @@ FUSED_TAPS = 16
 JOINT_CHANNELS = 8
 # Up to this size, the compiler's waste costs less than keeping it from that.
 SMALL_ELEMENTS = 1024
-# A running sum's rounding grows with its length, so a loop has at most this many steps, and loops nest.
-MAX_STEPS = 16
 
 
 class Tap(NamedTuple):
@@ -79,14 +77,12 @@ class Pass:
             cells = lax.broadcast(tap.cell, tables[0].shape[:1])
             return term(tap, *(rows_at(table, cells) for table in tables))
 
-        count = self.taps
-        if count <= FUSED_TAPS:
-            total = functools.reduce(combine, map(read, range(count)))
+        if self.taps <= FUSED_TAPS:
+            total = functools.reduce(combine, map(read, range(self.taps)))
+        elif self.site.platform == "cpu":  # which would store every tap for a reduction
+            total = over_taps(read, combine, identity, self.taps, FUSED_TAPS // 2)
         else:
-            # A CPU would store every tap for a reduction.
-            total = (_in_loops if self.site.platform == "cpu" else _in_one_reduction)(
-                read, combine, identity, count
-            )
+            total = lax.reduce(jax.vmap(read)(lax.iota(np.int32, self.taps)), identity, combine, (0,))
         size = [runs.results for runs in self.runs.values()]
         return jax.tree.map(lambda table: table.reshape(*before, *size, *after), total)
 
@@ -114,27 +110,3 @@ def apart(site: Site, function: Callable[..., Array], *arrays: Array) -> Array:
     """For a CPU, which would compute an array anew at every tap, or store the taps that two passes share."""
     is_small = all(isinstance(array.size, int) and array.size <= SMALL_ELEMENTS for array in arrays)
     return function(*arrays) if is_small or site.platform != "cpu" else unfused(function, *arrays)
-
-
-def _in_one_reduction(
-    read: Callable[..., Any], combine: Callable[..., Any], identity: Any, count: int
-) -> Any:
-    return lax.reduce(jax.vmap(read)(lax.iota(np.int32, count)), identity, combine, (0,))
-
-
-def _in_loops(read: Callable[..., Any], combine: Callable[..., Any], identity: Any, count: int) -> Any:
-    """The last passes may read past `count`: those taps lie outside every run."""
-    read, passes = jax.jit(read, inline=True), math.ceil(count / (FUSED_TAPS // 2))
-    fused, depth = math.ceil(count / passes), next(n for n in itertools.count(1) if MAX_STEPS**n >= passes)
-    steps = next(n for n in itertools.count(1) if n**depth >= passes)
-    like = jax.eval_shape(read, np.int32(0))
-
-    def loop(depth: int, outer: Any) -> Any:
-        def add(step: Array, total: Any) -> Any:
-            index = outer * steps + jnp.int32(step)
-            terms = [loop(depth - 1, index)] if depth > 1 else [read(index * fused + n) for n in range(fused)]
-            return functools.reduce(combine, terms, total)
-
-        return lax.fori_loop(0, steps, add, jax.tree.map(lambda v, a: jnp.full(a.shape, v), identity, like))
-
-    return loop(depth, 0)

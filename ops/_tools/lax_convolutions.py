@@ -15,7 +15,7 @@ from .._core import checks
 from .._core.checks import Ints
 from .._core.choice import Choice, current_choice
 from .._core.conv_calls import parse_precision
-from .._core.geometry import Geometry, Map, Problem, mirror_kernel, swap_channels
+from .._core.conv_problem import Map, Problem, mirror_kernel, swap_channels
 from .._core.stand_in import Question, standing_in
 from .._core.window import span
 from ..convolution import convolve
@@ -113,7 +113,7 @@ def _unfit_types(avals: Sequence[Any]) -> str | None:
 #
 #     i * lhs_dilation = j * stride + k * rhs_dilation - low
 #
-# Solved for an index whose factor is 1, that is `Geometry`'s relation. Solving for j or k negates the
+# Solved for an index whose factor is 1, that is `Problem`'s relation. Solving for j or k negates the
 # taps, so they count from the other end.
 def _match(call: Call, sizes: Sequence[Ints], choice: Choice) -> LaxConvolution | None:
     params, (lhs, rhs, out) = call.params, sizes
@@ -125,48 +125,45 @@ def _match(call: Call, sizes: Sequence[Ints], choice: Choice) -> LaxConvolution 
     (n, c, *lhs_axes), (o, i, *rhs_axes), (out_n, out_c, *out_axes) = params["dimension_numbers"]
     precision = parse_precision(params["precision"] or "default")
 
-    def geometry(
-        *, x: Ints, w: Ints, y: Ints, stride: Ints, dilation: Ints, mirrored: bool = False
-    ) -> Geometry:
+    def problem_of(
+        which: Map, *, x: Ints, w: Ints, y: Ints, stride: Ints, dilation: Ints, mirrored: bool = False
+    ) -> Problem:
         """From the spatial sizes of the arrays in each role."""
         mirrored_low = tuple(span(k, d) - 1 - before for k, d, before in zip(w, dilation, low))
-        return Geometry(
-            input_size=x,
-            output_size=y,
-            kernel_size=w,
-            stride=stride,
-            dilation=dilation,
-            low=mirrored_low if mirrored else low,
-            groups=groups * batch_groups,
-        )
+        moves = stride, dilation, mirrored_low if mirrored else low
+        return Problem(which, x, y, w, *moves, groups * batch_groups, precision, choice, "conv")
 
     # lax's own weight gradients contract the leading axis, and have the taps as their output.
     if batch_groups > 1 or (groups == 1 and c < n and math.prod(out) < math.prod(rhs)):
         which, axes = Map.WEIGHT_GRAD, ((c, *lhs_axes, n), (i, *rhs_axes, o), (*out_axes, out_n, out_c))
         if lhs_dilation == ones:
-            found = geometry(x=lhs, y=rhs, w=out, stride=rhs_dilation, dilation=stride)
+            found = problem_of(which, x=lhs, y=rhs, w=out, stride=rhs_dilation, dilation=stride)
         elif rhs_dilation == ones:
-            found = geometry(x=rhs, y=lhs, w=out, stride=lhs_dilation, dilation=stride, mirrored=True)
+            found = problem_of(
+                which, x=rhs, y=lhs, w=out, stride=lhs_dilation, dilation=stride, mirrored=True
+            )
         else:
             return None
     else:
         axes = (n, *lhs_axes, c), (*rhs_axes, i, o), (out_n, *out_axes, out_c)
         if lhs_dilation == ones:
-            which, found = Map.FORWARD, geometry(x=lhs, w=rhs, y=out, stride=stride, dilation=rhs_dilation)
+            which = Map.FORWARD
+            found = problem_of(which, x=lhs, w=rhs, y=out, stride=stride, dilation=rhs_dilation)
         elif stride == ones:
             which = Map.INPUT_GRAD
-            found = geometry(y=lhs, w=rhs, x=out, stride=lhs_dilation, dilation=rhs_dilation, mirrored=True)
+            found = problem_of(
+                which, y=lhs, w=rhs, x=out, stride=lhs_dilation, dilation=rhs_dilation, mirrored=True
+            )
         else:
             return None
     swapped = which is Map.WEIGHT_GRAD and lhs_dilation != ones
-    kernel_axes = axes[1] if which is Map.FORWARD else None
-    problem = Problem(which, found, precision, choice, "conv", kernel_axes)
+    problem = found._replace(kernel_axes=axes[1] if which is Map.FORWARD else None)
     return LaxConvolution(call.question(), problem, *axes, swapped)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def run(layer: LaxConvolution, lhs: Array, rhs: Array) -> Array:
-    problem, groups = layer.problem, layer.problem.geometry.groups
+    problem, groups = layer.problem, layer.problem.groups
     if problem.map is Map.INPUT_GRAD:  # before the transpose, it cancels a flip of the caller's
         rhs = jnp.flip(rhs, layer.rhs_axes[:-2])
     lhs, rhs = lhs.transpose(layer.lhs_axes), rhs.astype(lhs.dtype).transpose(layer.rhs_axes)

@@ -93,6 +93,8 @@ def survey(function: Any, arrays: list[Any], platform: str) -> Survey:
 
     found: dict[Any, Any] = {}  # a `Found`, or the row of a convolution that is left on lax
     work: dict[Any, float] = collections.defaultdict(float)
+    key: Any
+    each: Any
     for nested, count, sharers in uses:
         equation = nested[-1]
         operands = [var.aval for var in equation.invars]
@@ -111,8 +113,8 @@ def survey(function: Any, arrays: list[Any], platform: str) -> Survey:
         work[key] += count * cost * devices / (sharers or devices)
     total = sum(work.values()) or 1
     shared = [dataclasses.replace(each, share=work[key] / total) for key, each in found.items()]
-    problems, rows = ([each for each in shared if isinstance(each, kind)] for kind in (Found, Row))
-    return Survey(problems, rows, devices)
+    problems = [each for each in shared if isinstance(each, Found)]
+    return Survey(problems, [each for each in shared if isinstance(each, Row)], devices)
 
 
 def _on_lax(equation: Any) -> tuple[Row, float]:

@@ -155,9 +155,8 @@ class _Whole:
         return True
 
     def race(self, names: list[str]) -> dict[str, float]:
-        programs, first_runs = (
-            {name: each[name] for name in names} for each in (self._programs, self._first_runs)
-        )
+        programs = {name: self._programs[name] for name in names}
+        first_runs = {name: self._first_runs[name] for name in names}
         rounds = int(self._seconds / max(sum(first_runs.values()), timing.TURN_SECONDS))
         times = timing.race(programs, first_runs, min(max(rounds, MIN_ROUNDS), MAX_ROUNDS))
         _report("the whole function: " + ", ".join(f"{name} {1e3 * times[name]:.4g} ms" for name in times))

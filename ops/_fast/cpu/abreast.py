@@ -4,13 +4,12 @@ That convolution is quick, but JAX 0.10 shares it among threads only along the w
 channels. A strip is some whole rows of one image. In a 3-D layer, its depth taps are stacked as channels.
 """
 
-import dataclasses
 import math
 
 import jax.numpy as jnp
 from jax import Array
 
-from ..._core.geometry import Geometry
+from ..._core.conv_problem import Problem
 from ..._core.methods import Method
 from .. import rows, tiles
 from ..kernels import by_map
@@ -22,10 +21,10 @@ MIN_WIDTH, MIN_ROW_PRODUCTS = 384, 1 << 23
 MIN_HEIGHT = 4
 
 
-def forward(x: Array, w: Array, geometry: Geometry) -> Array:
-    if geometry.rank == 1:
-        return forward(x[:, None], w[None], geometry.with_unit_axis())[:, 0]
-    depth, plane = geometry.along(slice(-2)), geometry.along(slice(-2, None))
+def forward(x: Array, w: Array, problem: Problem) -> Array:
+    if problem.rank == 1:
+        return forward(x[:, None], w[None], problem.with_unit_axis())[:, 0]
+    depth, plane = problem.along(slice(-2)), problem.along(slice(-2, None))
     (_, width), (out_height, out_width), stride = plane.input_size, plane.output_size, plane.stride[1]
     # Each strip takes `pitch` output columns, and the zeros after it pad its right neighbour too.
     pitch = max(math.ceil((width + max(plane.low[1], plane.high[1], 0)) / stride), out_width)
@@ -34,7 +33,7 @@ def forward(x: Array, w: Array, geometry: Geometry) -> Array:
     wanted = math.ceil(max(MIN_WIDTH, MIN_ROW_PRODUCTS / w.size) / pitch)
     room = 2 * tiles.TILE_ELEMENTS // (depth.taps * plane.stride[0] * lines.shape[1] + pitch * w.shape[-1])
     height = _strip_height(out_height, min(planes * out_height, room) // wanted)
-    strips = _of_strips(geometry, height)
+    strips = _of_strips(problem, height)
 
     def step(tile: tiles.Tile, y: Array) -> Array:
         length, reach = tile.length, strips.kernel_size[-1]
@@ -42,13 +41,13 @@ def forward(x: Array, w: Array, geometry: Geometry) -> Array:
         image = rows.take(lines, sources).reshape(reach, length, depth.taps, width, -1).swapaxes(2, 3)
         image = jnp.pad(image, [(0, 0), (0, 0), (0, pitch * stride - width), (0, 0), (0, 0)])
         sizes = (reach, length * pitch * stride), (height, length * pitch)
-        wide = dataclasses.replace(plane, input_size=sizes[0], output_size=sizes[1], low=(0, plane.low[1]))
+        wide = plane._replace(input_size=sizes[0], output_size=sizes[1], low=(0, plane.low[1]))
         image = direct.forward(image.reshape(1, *wide.input_size, -1), w, wide)
         return tile.put(y, image.reshape(height, length, -1)[..., : y.shape[-1]].swapaxes(0, 1))
 
     y = jnp.zeros((planes * out_height // height, height, out_width * w.shape[-1]), x.dtype)
     y = tiles.for_each(len(y), max(room // height, wanted), step, y)
-    return y.reshape(len(x), *geometry.output_size, -1)
+    return y.reshape(len(x), *problem.output_size, -1)
 
 
 def _strip_height(image_height: int, most: int) -> int:
@@ -56,12 +55,11 @@ def _strip_height(image_height: int, most: int) -> int:
     return max(n for n in range(1, max(most, MIN_HEIGHT) + 1) if image_height % n == 0)
 
 
-def _of_strips(geometry: Geometry, height: int) -> Geometry:
+def _of_strips(problem: Problem, height: int) -> Problem:
     """The layer whose cells are the rows of x, and whose windows are the strips."""
-    layer = geometry.along(slice(-1))
+    layer = problem.along(slice(-1))
     *_, stride = layer.stride
-    return dataclasses.replace(
-        layer,
+    return layer._replace(
         output_size=(*layer.output_size[:-1], layer.output_size[-1] // height),
         kernel_size=(*layer.kernel_size[:-1], (height - 1) * stride + layer.spans[-1]),
         stride=(*layer.stride[:-1], height * stride),

@@ -6,7 +6,6 @@ wider layer has stride 1. Its input `q` reaches output `p` through tap `k` where
 cost less than short rows do.
 """
 
-import dataclasses
 import math
 
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from ..._core.cases import Layer
-from ..._core.geometry import Geometry, Map, Solver
+from ..._core.conv_problem import Map, Problem, Solver
 from ..._core.methods import Rewrite
 from .. import finite
 
@@ -32,23 +31,23 @@ FEW_PRODUCTS = 9
 
 def suits(layer: Layer) -> bool:
     """Whether this method pays for the layer or, one by one, for its groups."""
-    geometry, inputs, outputs = layer.geometry, layer.inputs, layer.outputs
+    problem, inputs, outputs = layer.problem, layer.inputs, layer.outputs
     weights = inputs * outputs
-    narrow = max(inputs, outputs) <= MAX_CHANNELS and weights <= MAX_WEIGHTS and geometry.groups <= MAX_GROUPS
-    if layer.map is Map.FORWARD and geometry.groups == 1 and not geometry.is_strided:
+    narrow = max(inputs, outputs) <= MAX_CHANNELS and weights <= MAX_WEIGHTS and problem.groups <= MAX_GROUPS
+    if layer.map is Map.FORWARD and problem.groups == 1 and not problem.is_strided:
         narrow |= max(inputs, outputs) <= 2 * MAX_CHANNELS and min(inputs, outputs) <= FEW_CHANNELS
-    repays = geometry.taps * weights > FEW_PRODUCTS or layer.map is Map.WEIGHT_GRAD
-    return narrow and _has_a_full_band(geometry) and repays and geometry.output_size[-1] >= MIN_WIDTH
+    repays = problem.taps * weights > FEW_PRODUCTS or layer.map is Map.WEIGHT_GRAD
+    return narrow and _has_a_full_band(problem) and repays and problem.output_size[-1] >= MIN_WIDTH
 
 
-def _has_a_full_band(geometry: Geometry) -> bool:
-    overlaps = geometry.stride[-1] <= min(geometry.kernel_size[-1], MAX_STRIDE)
-    return overlaps and geometry.dilation[-1] <= MAX_DILATION and geometry.taps > 1
+def _has_a_full_band(problem: Problem) -> bool:
+    overlaps = problem.stride[-1] <= min(problem.kernel_size[-1], MAX_STRIDE)
+    return overlaps and problem.dilation[-1] <= MAX_DILATION and problem.taps > 1
 
 
 def _is_right(layer: Layer) -> bool:
     fits_a_block = layer.groups == 1 and max(layer.inputs, layer.outputs) <= BLOCK_CHANNELS // 2
-    return layer.can_loop and fits_a_block and _has_a_full_band(layer.geometry)
+    return layer.can_loop and fits_a_block and _has_a_full_band(layer.problem)
 
 
 def _compute(layer: Layer, lhs: Array, rhs: Array, simpler: Solver) -> Array:
@@ -56,20 +55,20 @@ def _compute(layer: Layer, lhs: Array, rhs: Array, simpler: Solver) -> Array:
 
 
 def _in_blocks(layer: Layer, lhs: Array, rhs: Array, simpler: Solver) -> Array:
-    geometry, inputs, outputs = layer.geometry, layer.inputs, layer.outputs
+    problem, inputs, outputs = layer.problem, layer.inputs, layer.outputs
     length = _block_length(layer)
-    wider, step = _wider(geometry, length), length * geometry.stride[-1]
-    before = geometry.low[-1]
-    x_padding = before, wider.input_size[-1] * step - before - geometry.input_size[-1]
-    y_padding = 0, wider.output_size[-1] * length - geometry.output_size[-1]
+    wider, step = _wider(problem, length), length * problem.stride[-1]
+    before = problem.low[-1]
+    x_padding = before, wider.input_size[-1] * step - before - problem.input_size[-1]
+    y_padding = 0, wider.output_size[-1] * length - problem.output_size[-1]
     cells = wider.kernel_size[-1] * step
     # Output p's taps start p * stride cells in. Rows that are read a stride short shift by that much each.
-    pitch = cells + geometry.stride[-1]
-    w_padding = 0, pitch - geometry.spans[-1], geometry.dilation[-1] - 1
-    others = geometry.kernel_size[:-1]
+    pitch = cells + problem.stride[-1]
+    w_padding = 0, pitch - problem.spans[-1], problem.dilation[-1] - 1
+    others = problem.kernel_size[:-1]
 
     def spread(w: Array) -> Array:
-        w = _pad(w.reshape(-1, 1, geometry.kernel_size[-1], inputs * outputs), *w_padding)
+        w = _pad(w.reshape(-1, 1, problem.kernel_size[-1], inputs * outputs), *w_padding)
         w = jnp.tile(w, (1, 1, length, 1))[:, :, : length * cells].reshape(-1, length, cells, inputs, outputs)
         return jnp.moveaxis(w, 1, -2).reshape(*wider.kernel_size, step * inputs, length * outputs)
 
@@ -77,7 +76,7 @@ def _in_blocks(layer: Layer, lhs: Array, rhs: Array, simpler: Solver) -> Array:
         dw = jnp.moveaxis(dw.reshape(-1, cells, inputs, length, outputs), -2, 1)
         dw = _pad(dw.reshape(len(dw), length * cells, -1), 0, length * (pitch - cells))
         dw = dw.reshape(*others, length, pitch, inputs, outputs).sum(-4)
-        return dw[..., : geometry.spans[-1] : geometry.dilation[-1], :, :]
+        return dw[..., : problem.spans[-1] : problem.dilation[-1], :, :]
 
     fold = layer.map.arrange(
         x=lambda x: _pad(x, *x_padding).reshape(len(x), *wider.input_size, -1),
@@ -89,27 +88,26 @@ def _in_blocks(layer: Layer, lhs: Array, rhs: Array, simpler: Solver) -> Array:
         w=collect,
         y=lambda y: _pad(y.reshape(*y.shape[:-2], -1, outputs), *np.negative(y_padding)),
     )
-    return unfold[2](simpler(layer.problem.with_geometry(wider), fold[0](lhs), fold[1](rhs)))
+    return unfold[2](simpler(wider, fold[0](lhs), fold[1](rhs)))
 
 
 def _block_length(layer: Layer) -> int:
     """Outputs per block."""
     channels = BLOCK_CHANNELS // 2 if layer.map is Map.WEIGHT_GRAD else BLOCK_CHANNELS
-    return min(channels // max(layer.inputs, layer.outputs), layer.geometry.output_size[-1])
+    return min(channels // max(layer.inputs, layer.outputs), layer.problem.output_size[-1])
 
 
-def _wider(geometry: Geometry, length: int) -> Geometry:
+def _wider(problem: Problem, length: int) -> Problem:
     """The convolution of blocks, whose last axis is padded beforehand."""
-    stride, blocks = geometry.stride[-1], math.ceil(geometry.output_size[-1] / length)
-    taps = math.ceil(((length - 1) * stride + geometry.spans[-1]) / (length * stride))
-    return dataclasses.replace(
-        geometry,
-        input_size=(*geometry.input_size[:-1], blocks + taps - 1),
-        output_size=(*geometry.output_size[:-1], blocks),
-        kernel_size=(*geometry.kernel_size[:-1], taps),
-        stride=(*geometry.stride[:-1], 1),
-        dilation=(*geometry.dilation[:-1], 1),
-        low=(*geometry.low[:-1], 0),
+    stride, blocks = problem.stride[-1], math.ceil(problem.output_size[-1] / length)
+    taps = math.ceil(((length - 1) * stride + problem.spans[-1]) / (length * stride))
+    return problem._replace(
+        input_size=(*problem.input_size[:-1], blocks + taps - 1),
+        output_size=(*problem.output_size[:-1], blocks),
+        kernel_size=(*problem.kernel_size[:-1], taps),
+        stride=(*problem.stride[:-1], 1),
+        dilation=(*problem.dilation[:-1], 1),
+        low=(*problem.low[:-1], 0),
     )
 
 

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..._core.cases import Layer
-from ..._core.geometry import Map, Solver
+from ..._core.conv_problem import Map, Solver
 from ..._core.methods import Rewrite
 from .. import finite, tiles
 from ..tpu import diagonal
@@ -23,7 +23,7 @@ def _compute(layer: Layer, lhs: Array, rhs: Array, simpler: Solver) -> Array:
         def step(tile: tiles.Tile, result: Array) -> Array:
             left, right = (tile.get(array, -1, array.shape[-1] // groups) for array in (lhs, rhs))
             right = right if is_weight_grad else diagonal.spread(right, tile.length, tile.length)
-            part = simpler(layer.problem.with_groups(1), left, right)
+            part = simpler(layer.problem._replace(groups=1), left, right)
             part = diagonal.collect(part, tile.length, tile.length) if is_weight_grad else part
             return tile.put(result, part, -1, shape[-1] // groups)
 

@@ -14,9 +14,9 @@ import numpy as np
 from jax import Array, lax
 
 from ..._core.checks import Ints, wide_dtype
-from ..._core.geometry import Geometry
-from ..._core.methods import Method
+from ..._core.conv_problem import Problem
 from .. import rows, tiles
+from ..frame import Widening
 from ..kernels import by_map
 
 # Terms that one fused loop sums. More of them save passes over the result, and cost compile time.
@@ -29,86 +29,74 @@ PARTIAL_SUMS = 1 << 17
 Locate = Callable[[Array, list[Array], list[Array]], tuple[Array, Array]]
 
 
-def forward(x: Array, w: Array, geometry: Geometry) -> Array:
+def forward(x: Array, w: Array, problem: Problem) -> Array:
     def locate(image: Array, cell: list[Array], tap: list[Array]) -> tuple[Array, Array]:
-        return rows.source_row(image, cell, tap, geometry), rows.ravel(
-            jnp.int32(0), tap, geometry.kernel_size
-        )
+        return rows.source_row(image, cell, tap, problem), rows.ravel(jnp.int32(0), tap, problem.kernel_size)
 
-    return _sum_products(x, w, locate, geometry.kernel_size, geometry.output_size)
+    return _sum_products(x, w, locate, problem.kernel_size, problem.output_size)
 
 
-def input_grad(dy: Array, w: Array, geometry: Geometry) -> Array:
+def input_grad(dy: Array, w: Array, problem: Problem) -> Array:
     # Without dilation, only every stride-th tap can reach a given input cell.
-    steps = [stride if dilation == 1 else 1 for stride, dilation in zip(geometry.stride, geometry.dilation)]
+    steps = [stride if dilation == 1 else 1 for stride, dilation in zip(problem.stride, problem.dilation)]
 
     def locate(image: Array, cell: list[Array], choices: list[Array]) -> tuple[Array, Array]:
         source, tap = [], []
         for axis, (q, choice, step) in enumerate(zip(cell, choices, steps)):
-            stride, low = np.int32(geometry.stride[axis]), geometry.low[axis]
+            stride, low = np.int32(problem.stride[axis]), problem.low[axis]
             k = choice if step == 1 else choice * step + lax.rem(q + low % step, stride)
-            distance = q + (low - k * geometry.dilation[axis])
+            distance = q + (low - k * problem.dilation[axis])
             p = lax.div(distance, stride)
-            source.append(jnp.where((p * stride == distance) & (k < geometry.kernel_size[axis]), p, -1))
+            source.append(jnp.where((p * stride == distance) & (k < problem.kernel_size[axis]), p, -1))
             tap.append(k)
-        return rows.ravel(image, source, geometry.output_size), rows.ravel(
-            jnp.int32(0), tap, geometry.kernel_size
+        return rows.ravel(image, source, problem.output_size), rows.ravel(
+            jnp.int32(0), tap, problem.kernel_size
         )
 
-    terms = tuple(math.ceil(size / step) for size, step in zip(geometry.kernel_size, steps))
-    return _sum_products(dy, w, locate, terms, geometry.input_size)
+    terms = tuple(math.ceil(size / step) for size, step in zip(problem.kernel_size, steps))
+    return _sum_products(dy, w, locate, terms, problem.input_size)
 
 
-def weight_grad(x: Array, dy: Array, geometry: Geometry) -> Array:
+def weight_grad(x: Array, dy: Array, problem: Problem) -> Array:
     cells, channels = math.prod(dy.shape[:-1]), dy.shape[-1]
     x, dy = rows.table(x), rows.table(dy)
     # Summing across rows is slow, so `slots` sums are kept apart and added up at the end.
-    slots = max(min(PARTIAL_SUMS // (geometry.taps * channels), cells // (2 * FUSED_CELLS)), 1)
+    slots = max(min(PARTIAL_SUMS // (problem.taps * channels), cells // (2 * FUSED_CELLS)), 1)
 
     @functools.partial(jax.jit, inline=True)
     def product(x: Array, dy: Array, first: Array) -> Array:
         numbers = first + lax.iota(np.int32, slots)
-        window = jnp.where((numbers < cells)[:, None], rows.window_rows(numbers, geometry), rows.OUTSIDE)
+        window = jnp.where((numbers < cells)[:, None], rows.window_rows(numbers, problem), rows.OUTSIDE)
         # Repeating the row number, not the row, keeps the gather inside the fused loop.
-        return _times(rows.take(x, window.ravel()), rows.take_clamped(dy, jnp.repeat(numbers, geometry.taps)))
+        return _times(rows.take(x, window.ravel()), rows.take_clamped(dy, jnp.repeat(numbers, problem.taps)))
 
     def add(index: Array, sums: Array) -> Array:
         return sum((product(x, dy, (index * FUSED_CELLS + n) * slots) for n in range(FUSED_CELLS)), sums)
 
-    zeros = jnp.zeros((slots * geometry.taps, channels), wide_dtype(x))
+    zeros = jnp.zeros((slots * problem.taps, channels), wide_dtype(x))
     sums = tiles.repeat(math.ceil(cells / (slots * FUSED_CELLS)), add, zeros)
-    return sums.reshape(slots, -1).sum(0).reshape(*geometry.kernel_size, 1, channels)
+    return sums.reshape(slots, -1).sum(0).reshape(*problem.kernel_size, 1, channels)
 
 
 def _sum_products(source: Array, w: Array, locate: Locate, terms: Ints, size: Ints) -> Array:
     """For each cell of an image of `size`, sums a grid of `terms` products of a source and a weight row."""
-    cells, channels, count = len(source) * math.prod(size), w.shape[-1], math.prod(terms)
-    passes = math.ceil(count / FUSED_TAPS)
-    fused = math.ceil(count / passes)
+    image, cell = rows.unravel(lax.iota(np.int32, len(source) * math.prod(size)), size)
 
-    @functools.partial(jax.jit, inline=True)
-    def product(source: Array, w: Array, image: Array, cell: list[Array], number: Array) -> Array:
+    def product(number: Array) -> Array:
         row, w_row = locate(image, cell, rows.unravel(number, terms)[1])
-        if count % fused:
+        if count > FUSED_TAPS:
             row = jnp.where(number < count, row, rows.OUTSIDE)
-        return _times(rows.take(source, row), rows.take_clamped(w, w_row.reshape(-1)))
+        return _times(rows.take(rows.table(source), row), rows.take_clamped(rows.table(w), w_row.reshape(-1)))
 
-    image, cell = rows.unravel(lax.iota(np.int32, cells), size)
-    operands = rows.table(source), rows.table(w), image, cell
-
-    def add(index: Array, total: Array) -> Array:
-        return sum((product(*operands, index * fused + n) for n in range(fused)), total)
-
-    return tiles.repeat(passes, add, jnp.zeros((cells, channels), wide_dtype(w))).reshape(
-        len(source), *size, channels
-    )
+    count, zero = math.prod(terms), np.zeros((), wide_dtype(w))
+    return rows.over_taps(product, lax.add, zero, count, FUSED_TAPS).reshape(len(source), *size, -1)
 
 
 def _times(a: Array, b: Array) -> Array:
     return a.astype(wide_dtype(a)) * b.astype(wide_dtype(b))
 
 
-METHOD = Method(
+METHOD = Widening(
     "depthwise",
     by_map(forward, input_grad, weight_grad),
     lambda layer: layer.can_loop and layer.inputs == layer.outputs == 1,

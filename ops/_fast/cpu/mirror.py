@@ -6,12 +6,12 @@ That turns an input gradient into a forward pass, and swaps the operands of a we
 from jax import Array
 
 from ..._core.cases import Layer
-from ..._core.geometry import Map, Solver, mirror_kernel
+from ..._core.conv_problem import Map, Solver, mirror_kernel
 from ..._core.methods import Rewrite
 
 
 def _compute(layer: Layer, lhs: Array, rhs: Array, simpler: Solver) -> Array:
-    mirrored, groups = layer.problem.with_geometry(layer.geometry.mirrored()), layer.groups
+    mirrored, groups = layer.problem.mirrored(), layer.groups
     if layer.map is Map.INPUT_GRAD:
         return simpler(mirrored._replace(map=Map.FORWARD), lhs, mirror_kernel(rhs, groups))
     return mirror_kernel(simpler(mirrored, rhs, lhs), groups)
@@ -20,5 +20,5 @@ def _compute(layer: Layer, lhs: Array, rhs: Array, simpler: Solver) -> Array:
 METHOD = Rewrite(
     "mirror",
     _compute,
-    lambda layer: layer.is_known and layer.map is not Map.FORWARD and not layer.geometry.is_strided,
+    lambda layer: layer.is_known and layer.map is not Map.FORWARD and not layer.problem.is_strided,
 )

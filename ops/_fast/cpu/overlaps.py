@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from ..._core.cases import Layer
 from ..._core.checks import wide_dtype
-from ..._core.geometry import Geometry, Map
+from ..._core.conv_problem import Map, Problem
 from ..._core.methods import Method
 from ..rows import table
 
@@ -26,7 +26,7 @@ class Overlap(NamedTuple):
     y: slice
 
 
-def _per_axis(geometry: Geometry) -> list[list[Overlap]]:
+def _per_axis(problem: Problem) -> list[list[Overlap]]:
     def along(inputs: int, outputs: int, taps: int, dilation: int, low: int) -> list[Overlap]:
         found = []
         for tap in range(taps):
@@ -36,20 +36,20 @@ def _per_axis(geometry: Geometry) -> list[list[Overlap]]:
                 found.append(Overlap(tap, slice(start + shift, stop + shift), slice(start, stop)))
         return found
 
-    sizes = geometry.input_size, geometry.output_size, geometry.kernel_size
-    return list(map(along, *sizes, geometry.dilation, geometry.low))
+    sizes = problem.input_size, problem.output_size, problem.kernel_size
+    return list(map(along, *sizes, problem.dilation, problem.low))
 
 
-def relative_cost(geometry: Geometry) -> float:
+def relative_cost(problem: Problem) -> float:
     """This method's multiplications over the direct method's."""
-    cells = math.prod(sum(y.stop - y.start for _, _, y in axis) for axis in _per_axis(geometry))
-    return cells / (geometry.taps * math.prod(geometry.output_size))
+    cells = math.prod(sum(y.stop - y.start for _, _, y in axis) for axis in _per_axis(problem))
+    return cells / (problem.taps * math.prod(problem.output_size))
 
 
 def _compute(layer: Layer, lhs: Array, rhs: Array) -> Array:
     times = functools.partial(jnp.matmul, precision=layer.precision, preferred_element_type=wide_dtype(lhs))
     result = jnp.zeros(layer.result_shape, wide_dtype(lhs))
-    for tap, x_cells, y_cells in _boxes(layer.geometry):
+    for tap, x_cells, y_cells in _boxes(layer.problem):
         x = table(lhs[:, *x_cells])
         if layer.map is Map.FORWARD:
             part = result[:, *y_cells]
@@ -60,14 +60,14 @@ def _compute(layer: Layer, lhs: Array, rhs: Array) -> Array:
     return result.astype(lhs.dtype)
 
 
-def _boxes(geometry: Geometry) -> list[tuple[Any, ...]]:
+def _boxes(problem: Problem) -> list[tuple[Any, ...]]:
     """Overlaps along all axes at once."""
-    return [tuple(zip(*axes)) for axes in itertools.product(*_per_axis(geometry))]
+    return [tuple(zip(*axes)) for axes in itertools.product(*_per_axis(problem))]
 
 
 def is_right_but_for_the_map(layer: Layer) -> bool:
-    is_simple = layer.is_known and layer.groups == 1 and not layer.geometry.is_strided
-    return is_simple and math.prod(map(len, _per_axis(layer.geometry))) <= MAX_TAPS
+    is_simple = layer.is_known and layer.groups == 1 and not layer.problem.is_strided
+    return is_simple and math.prod(map(len, _per_axis(layer.problem))) <= MAX_TAPS
 
 
 METHOD = Method(

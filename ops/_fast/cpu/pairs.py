@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..._core.cases import Layer
+from ..._core.conv_problem import Solver
 from ..._core.faults import unfused
-from ..._core.geometry import Solver
 from ..._core.methods import Rewrite
 
 # An operand is copied for each pair.
@@ -44,7 +44,7 @@ def _compute(layer: Layer, lhs: Array, rhs: Array, simpler: Solver) -> Array:
         w=lambda w: w,
         y=lambda y: y if inputs == 1 else unfused(sum_y, y),
     )
-    result = simpler(layer.problem.with_groups(pairs), to_pairs[0](lhs), to_pairs[1](rhs))
+    result = simpler(layer.problem._replace(groups=pairs), to_pairs[0](lhs), to_pairs[1](rhs))
     return from_pairs[2](result).reshape(layer.result_shape)
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..._core.cases import Layer
-from ..._core.geometry import Map
+from ..._core.conv_problem import Map
 from ..._core.methods import Method
 from .. import hints
 from ..rows import table
@@ -23,4 +23,4 @@ def _compute(layer: Layer, lhs: Array, rhs: Array) -> Array:
     return result.reshape(layer.result_shape)
 
 
-METHOD = Method("pointwise", _compute, lambda layer: layer.is_known and layer.geometry.is_pointwise)
+METHOD = Method("pointwise", _compute, lambda layer: layer.is_known and layer.problem.is_pointwise)

@@ -7,7 +7,7 @@ from ... import convolution, moments, pooling
 from ... import patches as unfolding
 from ... import sampling as warping
 from ..._core.cases import Layer, Pool
-from ..._core.geometry import Map
+from ..._core.conv_problem import Map
 from ..._core.methods import Rule, always
 from .. import hints, interleaved, pools
 from ..frame import framed
@@ -54,23 +54,23 @@ THREADED_ROW_PRODUCTS, ONE_THREAD_OUTPUTS, SMALL_PATCH = 5 << 20, 128, 64
 def _mostly_meets_padding(layer: Layer) -> bool:
     if not overlaps.is_right_but_for_the_map(layer):
         return False
-    return overlaps.relative_cost(layer.geometry) < OVERLAPS_SHARE / (2 if _has_little_reuse(layer) else 1)
+    return overlaps.relative_cost(layer.problem) < OVERLAPS_SHARE / (2 if _has_little_reuse(layer) else 1)
 
 
 def _has_little_reuse(layer: Layer) -> bool:
     """Whether each input or each weight is used so seldom that nothing beats a plain product."""
-    geometry, cells = layer.geometry, math.prod(layer.geometry.output_size)
+    problem, cells = layer.problem, math.prod(layer.problem.output_size)
     weights_outweigh_patches = layer.batch * cells <= 2 * layer.outputs and layer.inputs >= WIDE_INPUTS
-    kernel_fills_image = not geometry.is_strided and 2 * cells < math.prod(geometry.input_size)
-    return geometry.taps == 1 or weights_outweigh_patches or kernel_fills_image
+    kernel_fills_image = not problem.is_strided and 2 * cells < math.prod(problem.input_size)
+    return problem.taps == 1 or weights_outweigh_patches or kernel_fills_image
 
 
 def _saves_products(layer: Layer) -> bool:
-    return winograd.blocking(layer.geometry, layer.batch, layer.inputs, layer.outputs).cost < WINOGRAD_SHARE
+    return winograd.blocking(layer.problem, layer.batch, layer.inputs, layer.outputs).cost < WINOGRAD_SHARE
 
 
 def _has_few_pairs(layer: Layer) -> bool:
-    repays = layer.geometry.taps > 1 and layer.outputs * math.prod(layer.geometry.stride) <= 2 * MAX_PAIRS
+    repays = layer.problem.taps > 1 and layer.outputs * math.prod(layer.problem.stride) <= 2 * MAX_PAIRS
     return repays and layer.inputs * layer.outputs <= MAX_PAIRS
 
 
@@ -80,32 +80,32 @@ def _is_better_backwards(layer: Layer) -> bool:
 
 
 def _fills_lanes(layer: Layer) -> bool:
-    most_pairs = MAX_LANE_PAIRS * (4 if layer.geometry.is_strided or layer.geometry.taps == 1 else 1)
+    most_pairs = MAX_LANE_PAIRS * (4 if layer.problem.is_strided or layer.problem.taps == 1 else 1)
     return 1 < layer.inputs * layer.outputs <= most_pairs and layer.groups >= lanes.LANES
 
 
 def _outgrows_its_input(layer: Layer) -> bool:
     """XLA's convolution then takes ten times as long."""
-    return any(map(operator.gt, layer.geometry.kernel_size[-2:], layer.geometry.input_size[-2:]))
+    return any(map(operator.gt, layer.problem.kernel_size[-2:], layer.problem.input_size[-2:]))
 
 
 def _is_quick_in_xla(layer: Layer) -> bool:
-    return layer.geometry.rank < 3 and not hints.CPU_CONVOLUTION_IS_WEAK
+    return layer.problem.rank < 3 and not hints.CPU_CONVOLUTION_IS_WEAK
 
 
 def _strides_slowly_in_xla(layer: Layer) -> bool:
     is_narrow = layer.inputs > 1 and max(layer.inputs, layer.outputs) <= FEW_CHANNELS
-    return layer.geometry.is_strided and (layer.inputs >= WIDE_INPUTS or is_narrow)
+    return layer.problem.is_strided and (layer.inputs >= WIDE_INPUTS or is_narrow)
 
 
 def _needs_a_wider_image(layer: Layer) -> bool:
-    geometry, outputs, patch = layer.geometry, layer.outputs, layer.geometry.taps * layer.inputs
+    problem, outputs, patch = layer.problem, layer.outputs, layer.problem.taps * layer.inputs
     can_thread = layer.inputs > FEW_CHANNELS or (outputs > FEW_CHANNELS and patch >= SMALL_PATCH)
     narrow = (
-        geometry.output_size[-1] * patch * outputs < THREADED_ROW_PRODUCTS and outputs <= ONE_THREAD_OUTPUTS
+        problem.output_size[-1] * patch * outputs < THREADED_ROW_PRODUCTS and outputs <= ONE_THREAD_OUTPUTS
     )
-    unpadded = max(geometry.low[-1], geometry.high[-1]) <= 0 and geometry.spans[-1] > geometry.stride[-1]
-    return geometry.rank == 3 or (can_thread and narrow) or unpadded
+    unpadded = max(problem.low[-1], problem.high[-1]) <= 0 and problem.spans[-1] > problem.stride[-1]
+    return problem.rank == 3 or (can_thread and narrow) or unpadded
 
 
 def _has_many_choosers(pool: Pool) -> bool:

@@ -22,7 +22,7 @@ import numpy as np
 from jax import Array, lax
 
 from ..._core.cases import Layer
-from ..._core.geometry import Geometry, Map
+from ..._core.conv_problem import Map, Problem
 from ..._core.methods import Method
 from .. import rows, tiles
 from ..kernels import by_map
@@ -55,33 +55,33 @@ class _Pieces(NamedTuple):
 class _Blocking(NamedTuple):
     """How a layer is cut into blocks."""
 
-    geometry: Geometry
+    problem: Problem
     axes: tuple[_Pieces, ...]
     blocks: int
     cost: float  # multiplications, transforms included, over the direct method's
     tile: int  # blocks per step
 
 
-def blocking(geometry: Geometry, batch: int, inputs: int, outputs: int) -> _Blocking:
+def blocking(problem: Problem, batch: int, inputs: int, outputs: int) -> _Blocking:
     """The cheapest. Large blocks save the most multiplications, but few blocks do not repay the weights."""
 
     def with_axes(axes: tuple[_Pieces, ...]) -> _Blocking:
         blocks = batch * math.prod(n for axis in axes for n in axis.grid)
         points, stacked = math.prod(a.points for a in axes), inputs * math.prod(len(a.starts) for a in axes)
         per_point = points * stacked + stacked * outputs + outputs * math.prod(a.block for a in axes)
-        direct = batch * math.prod(geometry.output_size) * geometry.taps * inputs * outputs
+        direct = batch * math.prod(problem.output_size) * problem.taps * inputs * outputs
         repays = blocks >= max(MIN_BLOCKS, (stacked + outputs) / 8)
         wanted = MIN_TILE_BLOCKS * (2 if stacked * outputs >= LARGE_MATRIX else 1)
         tile = tiles.length_for(points * (stacked + outputs), wanted)
-        more_weights = (points * stacked - geometry.taps * inputs) * outputs
+        more_weights = (points * stacked - problem.taps * inputs) * outputs
         cost = (blocks * points * per_point + WEIGHT_COST * more_weights) / direct if repays else math.inf
-        return _Blocking(geometry, axes, blocks, cost, tile)
+        return _Blocking(problem, axes, blocks, cost, tile)
 
-    return min((with_axes(_axes(geometry, points)) for points in POINT_LIMITS), key=lambda each: each.cost)
+    return min((with_axes(_axes(problem, points)) for points in POINT_LIMITS), key=lambda each: each.cost)
 
 
-def weight_grad(x: Array, dy: Array, geometry: Geometry) -> Array:
-    cut = blocking(geometry, len(x), x.shape[-1], dy.shape[-1])
+def weight_grad(x: Array, dy: Array, problem: Problem) -> Array:
+    cut = blocking(problem, len(x), x.shape[-1], dy.shape[-1])
     (of_x, of_w, of_y), taps = _transforms(cut.axes, x.dtype), _taps(cut)
 
     def step(tile: tiles.Tile, sums: Array) -> Array:
@@ -92,8 +92,8 @@ def weight_grad(x: Array, dy: Array, geometry: Geometry) -> Array:
     sums = tiles.for_each(cut.blocks, cut.tile, step, sums)
     dw = of_w.T @ sums.reshape(len(sums), -1)
     if not _is_one_piece(cut):
-        dw = rows.add_at(jnp.zeros((geometry.taps, x.shape[-1] * dy.shape[-1]), x.dtype), taps, dw)
-    return dw.reshape(*geometry.kernel_size, x.shape[-1], -1)
+        dw = rows.add_at(jnp.zeros((problem.taps, x.shape[-1] * dy.shape[-1]), x.dtype), taps, dw)
+    return dw.reshape(*problem.kernel_size, x.shape[-1], -1)
 
 
 def _evaluate(source: Array, transform: np.ndarray, numbers: Array) -> Array:
@@ -104,15 +104,13 @@ def _evaluate(source: Array, transform: np.ndarray, numbers: Array) -> Array:
 
 def _is_one_piece(cut: _Blocking) -> bool:
     """If so, the weights are in order, and need no copy."""
-    return all(
-        len(axis.starts) == 1 and axis.taps == k for axis, k in zip(cut.axes, cut.geometry.kernel_size)
-    )
+    return all(len(axis.starts) == 1 and axis.taps == k for axis, k in zip(cut.axes, cut.problem.kernel_size))
 
 
 @functools.lru_cache
-def _axes(geometry: Geometry, most_points: int) -> tuple[_Pieces, ...]:
+def _axes(problem: Problem, most_points: int) -> tuple[_Pieces, ...]:
     """Per axis, the blocks and pieces with the fewest products. At most two axes are transformed."""
-    axes = list(zip(geometry.output_size, geometry.kernel_size, geometry.stride, geometry.dilation))
+    axes = list(zip(problem.output_size, problem.kernel_size, problem.stride, problem.dilation))
     transformed = [index for index, (_, k, stride, _) in enumerate(axes) if k > stride][-2:]
 
     def best(size: int, k: int, stride: int, dilation: int, points: int) -> _Pieces:
@@ -129,26 +127,26 @@ def _axes(geometry: Geometry, most_points: int) -> tuple[_Pieces, ...]:
 
 def _rows(tile: tiles.Tile, cut: _Blocking) -> tuple[Array, Array]:
     """The rows of x `(points, blocks, pieces)` and of y `(cells, blocks, 1)` that these blocks touch."""
-    geometry, axes = cut.geometry, cut.axes
+    problem, axes = cut.problem, cut.axes
     image, place = rows.unravel(tile.numbers[None, :, None], tuple(n for axis in axes for n in axis.grid))
 
     def cells(sides: Iterable[int]) -> list[Array]:
-        parts = zip(axes, place[::2], place[1::2], _grid(map(range, sides)), geometry.dilation)
+        parts = zip(axes, place[::2], place[1::2], _grid(map(range, sides)), problem.dilation)
         return [(block * axis.block + i[:, None, None]) * d + copy for axis, block, copy, i, d in parts]
 
     starts = list(_grid(axis.starts for axis in axes)[:, None, None])
-    x_rows = rows.source_row(image, cells(axis.points for axis in axes), starts, geometry)
-    y_rows = rows.ravel(image, cells(axis.block for axis in axes), geometry.output_size)
+    x_rows = rows.source_row(image, cells(axis.points for axis in axes), starts, problem)
+    y_rows = rows.ravel(image, cells(axis.block for axis in axes), problem.output_size)
     fresh = tile.fresh[None, :, None]
     return jnp.where(fresh, x_rows, rows.OUTSIDE), jnp.where(fresh, y_rows, rows.OUTSIDE)
 
 
 def _taps(cut: _Blocking) -> Array:
     """`(taps of a piece, pieces)`: their numbers in the kernel."""
-    geometry, axes = cut.geometry, cut.axes
-    parts = zip(_grid(range(a.taps) for a in axes), _grid(a.starts for a in axes), geometry.stride)
+    problem, axes = cut.problem, cut.axes
+    parts = zip(_grid(range(a.taps) for a in axes), _grid(a.starts for a in axes), problem.stride)
     taps = [jnp.asarray(j[:, None] * stride + start) for j, start, stride in parts]
-    return rows.ravel(jnp.int32(0), taps, geometry.kernel_size)
+    return rows.ravel(jnp.int32(0), taps, problem.kernel_size)
 
 
 def _grid(values: Iterable[Iterable[int]]) -> np.ndarray:
@@ -172,11 +170,11 @@ def _transforms(axes: tuple[_Pieces, ...], dtype: np.dtype) -> list[Any]:
 
 
 def _is_right(layer: Layer) -> bool:
-    geometry = layer.geometry
-    overlaps = any(map(operator.gt, geometry.kernel_size, geometry.stride))
+    problem = layer.problem
+    overlaps = any(map(operator.gt, problem.kernel_size, problem.stride))
     may_round = set(layer.problem.precision) == {lax.Precision.DEFAULT}
     is_dense_gradient = layer.map is Map.WEIGHT_GRAD and layer.groups == 1
-    return layer.can_loop and is_dense_gradient and may_round and overlaps and geometry.reads_every_cell
+    return layer.can_loop and is_dense_gradient and may_round and overlaps and problem.reads_every_cell
 
 
 METHOD = Method("winograd", by_map(weight_grad=weight_grad), _is_right)

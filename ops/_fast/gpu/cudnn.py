@@ -7,7 +7,6 @@ Other padding costs a copy of x or of y, whichever is smaller: x can be given th
 can grow by whole strides, which gives y some cells too many.
 """
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,7 +18,7 @@ from jax import Array
 from ... import convolution
 from ..._core.cases import Layer
 from ..._core.conv_faults import lax_mixes_groups
-from ..._core.geometry import Geometry, Map, Problem, mirror_kernel, padded, swap_channels
+from ..._core.conv_problem import Map, Problem, mirror_kernel, padded, swap_channels
 from ..._core.methods import Method
 from .. import hints
 
@@ -33,48 +32,47 @@ class _EvenPadding(NamedTuple):
 
 
 def _compute(layer: Layer, lhs: Array, rhs: Array) -> Array:
-    problem, geometry = layer.problem, layer.geometry
-    x_size = layer.inputs * math.prod(geometry.input_size)
+    problem = layer.problem
+    x_size = layer.inputs * math.prod(problem.input_size)
     # More windows could reach cells that none of the caller's reads, and carry their NaN into a weight.
     is_harmless = layer.map is not Map.WEIGHT_GRAD or (
-        geometry.reads_every_cell and "dilated" not in layer.within
+        problem.reads_every_cell and "dilated" not in layer.within
     )
-    pads_y = layer.outputs * math.prod(geometry.output_size) < x_size and is_harmless
-    axes = [_even(geometry.along(slice(i, i + 1)), pads_y) for i in range(geometry.rank)]
-    even = dataclasses.replace(
-        geometry,
-        input_size=tuple(n + sum(axis.x) for n, axis in zip(geometry.input_size, axes)),
-        output_size=tuple(n + sum(axis.y) for n, axis in zip(geometry.output_size, axes)),
-        dilation=tuple(d if k > 1 else 1 for k, d in zip(geometry.kernel_size, geometry.dilation)),
+    pads_y = layer.outputs * math.prod(problem.output_size) < x_size and is_harmless
+    axes = [_even(problem.along(slice(i, i + 1)), pads_y) for i in range(problem.rank)]
+    even = problem._replace(
+        input_size=tuple(n + sum(axis.x) for n, axis in zip(problem.input_size, axes)),
+        output_size=tuple(n + sum(axis.y) for n, axis in zip(problem.output_size, axes)),
+        dilation=tuple(d if k > 1 else 1 for k, d in zip(problem.kernel_size, problem.dilation)),
         low=tuple(axis.padding for axis in axes),
     )
     extra = problem.map.arrange(x=[axis.x for axis in axes], w=[], y=[axis.y for axis in axes])
     lhs, rhs = _padded_apart(lhs, extra[0]), _padded_apart(rhs, extra[1])
-    result = _call(problem.with_geometry(even), lhs, rhs)
+    result = _call(even, lhs, rhs)
     return padded(result, [(-before, -after) for before, after in extra[2]])
 
 
 def _call(problem: Problem, lhs: Array, rhs: Array) -> Array:
     """Writes a map in the form that XLA makes best."""
-    geometry, axes = problem.geometry, problem.kernel_axes
-    grows = math.prod(geometry.output_size) > math.prod(geometry.input_size)
-    if problem.map is Map.WEIGHT_GRAD and not geometry.is_strided and grows:
+    axes = problem.kernel_axes
+    grows = math.prod(problem.output_size) > math.prod(problem.input_size)
+    if problem.map is Map.WEIGHT_GRAD and not problem.is_strided and grows:
         # XLA would swap the operands itself, and then no longer know the call for a weight gradient.
-        mirrored = convolution.solve(problem.with_geometry(geometry.mirrored()), rhs, lhs)
-        return mirror_kernel(mirrored, geometry.groups)
-    is_tiny = math.prod(geometry.output_size) < geometry.taps  # then XLA takes no call for a gradient
-    if problem.map is Map.INPUT_GRAD and geometry.is_strided and not is_tiny:
+        mirrored = convolution.solve(problem.mirrored(), rhs, lhs)
+        return mirror_kernel(mirrored, problem.groups)
+    is_tiny = math.prod(problem.output_size) < problem.taps  # then XLA takes no call for a gradient
+    if problem.map is Map.INPUT_GRAD and problem.is_strided and not is_tiny:
         # XLA knows the call by a kernel that is reversed last. In cuDNN's order, the forward pass shares it.
         rhs = jnp.moveaxis(hints.as_written(jnp.moveaxis(rhs, -1, 0)), 0, -1)
-    elif problem.map is Map.INPUT_GRAD and geometry.is_dilated and not geometry.is_strided and axes:
+    elif problem.map is Map.INPUT_GRAD and problem.is_dilated and not problem.is_strided and axes:
         # This becomes a forward pass. Reversed as the caller stores it, the kernel is copied only once.
         flipped = jnp.flip(rhs.transpose(np.argsort(axes)), axes[:-2]).transpose(axes)
-        kernel = swap_channels(flipped, geometry.groups)
-        return convolution.forward(lhs, kernel, geometry.mirrored(), problem.precision)
+        kernel = swap_channels(flipped, problem.groups)
+        return convolution.forward(lhs, kernel, problem.mirrored())
     return convolution.solve(problem, lhs, rhs)
 
 
-def _even(line: Geometry, pads_y: bool) -> _EvenPadding:
+def _even(line: Problem, pads_y: bool) -> _EvenPadding:
     (low,), (high,), (stride,), (span,) = line.low, line.high, line.stride, line.spans
     if 0 <= low < span and 0 <= low - high < stride:
         return _EvenPadding(low)

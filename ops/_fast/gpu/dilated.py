@@ -1,16 +1,10 @@
-"""The gradients of a layer with both a stride and a dilation, from layers that have only one of the two.
+"""The gradients of a layer with both a stride and a dilation, from a layer that has only one of the two.
 
-A phase is the input cells with one remainder r modulo a period, which divides the stride. Tap k reaches it if
-the period divides `r + low - k * dilation`, so each tap belongs to one phase, and some phases have none.
-
-If the period is the stride, the phases' layers have no stride. If it is the common factor of stride and
-dilation, there is a single phase, whose layer may have no dilation.
+If the stride and the dilation have a common factor, the layer reads only the input cells that lie that far
+apart. On those cells it is a thinner layer, with both divided by the factor.
 """
 
-import dataclasses
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,125 +12,62 @@ from jax import Array, lax
 
 from ..._core.cases import Layer
 from ..._core.checks import Ints
-from ..._core.geometry import Geometry, Map, Problem, Solver
+from ..._core.conv_problem import Map, Problem, Solver
 from ..._core.methods import Rewrite
 
 # An H100 makes about this many multiplications, in bfloat16 or TF32, while it moves one cell.
 PRODUCTS_PER_CELL = 300
-# Each phase is compiled apart.
-MAX_PHASES = 16
-
-
-class _Phase(NamedTuple):
-    remainders: Ints
-    first_tap: Ints
-    tap_step: Ints
-    geometry: Geometry
 
 
 def _compute(layer: Layer, lhs: Array, rhs: Array, simpler: Solver) -> Array:
-    solve = _input_grad if layer.map is Map.INPUT_GRAD else _weight_grad
-    return solve(layer.problem, lhs, rhs, _periods(layer), simpler)
+    thin, firsts, factors = _thinner(layer.problem)
+    if layer.map is Map.INPUT_GRAD:
+        dx = simpler(thin, lhs, rhs)
+        for axis, (first, factor) in enumerate(zip(firsts, factors), 1):
+            is_read = jnp.expand_dims(np.arange(factor) == first, range(1, dx.ndim - axis))
+            dx = lax.collapse(jnp.where(is_read, jnp.expand_dims(dx, axis + 1), 0), axis, axis + 2)
+        return dx[:, *map(slice, layer.problem.input_size)]
+    x = lax.slice(lhs, (0, *firsts, 0), lhs.shape, (1, *factors, 1))
+    thin = thin._replace(input_size=x.shape[1:-1])
+    if not _has_both(thin):
+        return simpler(thin, x, rhs)
+    # A kernel with a tap in each cell of the span has no dilation. Its idle taps are then dropped.
+    dw = simpler(thin._replace(kernel_size=thin.spans, dilation=(1,) * thin.rank), x, rhs)
+    return lax.slice(dw, (0,) * dw.ndim, dw.shape, (*thin.dilation, 1, 1))
+
+
+def _thinner(problem: Problem) -> tuple[Problem, Ints, Ints]:
+    """That layer, the first cell that it reads along each axis, and the common factors."""
+    factors = tuple(map(math.gcd, problem.stride, problem.dilation))
+    firsts = tuple(-low % factor for low, factor in zip(problem.low, factors))
+
+    def divided(values: Ints) -> Ints:
+        return tuple(-(-value // factor) for value, factor in zip(values, factors))
+
+    thin = problem._replace(input_size=divided(problem.input_size), low=divided(problem.low))
+    return thin._replace(stride=divided(problem.stride), dilation=divided(problem.dilation)), firsts, factors
+
+
+def _has_both(problem: Problem) -> bool:
+    return problem.is_strided and problem.is_dilated
 
 
 def _is_right(layer: Layer) -> bool:
-    is_dense_gradient = layer.has_known_cells and layer.map is not Map.FORWARD and layer.groups == 1
-    has_both = layer.geometry.is_strided and layer.geometry.is_dilated
-    return is_dense_gradient and has_both and math.prod(_periods(layer)) <= MAX_PHASES
+    problem, is_dense_gradient = layer.problem, layer.map is not Map.FORWARD and layer.groups == 1
+    if not (layer.has_known_cells and is_dense_gradient and _has_both(problem)):
+        return False
+    thin, firsts, _ = _thinner(problem)
+    reads_a_cell = all(first < size for first, size in zip(firsts, problem.input_size))
+    return reads_a_cell and (layer.map is Map.WEIGHT_GRAD or not _has_both(thin))
 
 
-def takes_one_call(layer: Layer) -> bool:
-    """Or else there are phases, and interleaving them costs more than the zeros that they spare."""
-    (single,) = _phases(layer.geometry, _common_factors(layer.geometry))
-    return not single.geometry.is_dilated or (
-        layer.map is Map.WEIGHT_GRAD and _whole_span_pays(single.geometry, layer.inputs, layer.outputs)
-    )
-
-
-def _periods(layer: Layer) -> Ints:
-    return _common_factors(layer.geometry) if takes_one_call(layer) else layer.geometry.stride
-
-
-def _common_factors(geometry: Geometry) -> Ints:
-    return tuple(map(math.gcd, geometry.stride, geometry.dilation))
-
-
-def _input_grad(problem: Problem, dy: Array, w: Array, periods: Ints, simpler: Solver) -> Array:
-    geometry, by_phase = problem.geometry, {}
-    for phase in _phases(geometry, periods):
-        taps = lax.slice(w, (*phase.first_tap, 0, 0), w.shape, (*phase.tap_step, 1, 1))
-        by_phase[phase.remainders] = simpler(problem.with_geometry(phase.geometry), dy, taps)
-    nothing = jnp.zeros((dy.shape[0], *_blocks(geometry.input_size, periods), w.shape[-2]), dy.dtype)
-    return _interleaved(by_phase, nothing, periods, geometry.input_size, first_axis=1)
-
-
-def _weight_grad(problem: Problem, x: Array, dy: Array, periods: Ints, simpler: Solver) -> Array:
-    geometry, by_first_tap = problem.geometry, {}
-    phases = list(_phases(geometry, periods))
-    steps = phases[0].tap_step
-    nothing = jnp.zeros((*_blocks(geometry.kernel_size, steps), x.shape[-1], dy.shape[-1]), x.dtype)
-    for phase in phases:
-        if all(r < size for r, size in zip(phase.remainders, geometry.input_size)):
-            cells = lax.slice(x, (0, *phase.remainders, 0), x.shape, (1, *periods, 1))
-            own = problem.with_geometry(dataclasses.replace(phase.geometry, input_size=cells.shape[1:-1]))
-            dw = (
-                _over_whole_span(own, cells, dy, simpler)
-                if own.geometry.is_strided
-                else simpler(own, cells, dy)
-            )
-            by_first_tap[phase.first_tap] = jnp.pad(dw, [(0, n - m) for n, m in zip(nothing.shape, dw.shape)])
-    return _interleaved(by_first_tap, nothing, steps, geometry.kernel_size, first_axis=0)
-
-
-def _interleaved(
-    by_start: dict[Ints, Array], nothing: Array, steps: Ints, size: Ints, first_axis: int
-) -> Array:
-    """The array of this spatial size whose cells, from each start on and `steps` apart, are that part's."""
-    parts = [by_start.get(start, nothing) for start in np.ndindex(*steps)]
-    for axis, step in reversed(list(enumerate(steps, first_axis + 1))):
-        parts = [jnp.stack(parts[i : i + step], axis) for i in range(0, len(parts), step)]
-    factors = (*[1] * first_axis, *steps, 1, 1)
-    whole = parts[0].reshape([n * factor for n, factor in zip(nothing.shape, factors)])
-    return whole[*[slice(None)] * first_axis, *map(slice, size)]
-
-
-def _over_whole_span(problem: Problem, x: Array, dy: Array, simpler: Solver) -> Array:
-    """The weight gradient of a kernel with a tap in each cell of the span, less the idle taps."""
-    geometry = problem.geometry
-    whole = dataclasses.replace(geometry, kernel_size=geometry.spans, dilation=(1,) * geometry.rank)
-    dw = simpler(problem.with_geometry(whole), x, dy)
-    return lax.slice(dw, (0,) * dw.ndim, dw.shape, (*geometry.dilation, 1, 1))
-
-
-def _whole_span_pays(geometry: Geometry, inputs: int, outputs: int) -> bool:
-    """Whether its idle products take less time than copying x into phases, each of which reads dy."""
-    phases = len(list(_phases(geometry, geometry.stride)))
-    idle = (math.prod(geometry.spans) - geometry.taps) * inputs * outputs
-    spared = (3 * phases - math.prod(geometry.stride)) * inputs + (phases - 1) * outputs
-    return idle < spared * PRODUCTS_PER_CELL
-
-
-def _blocks(size: Ints, periods: Ints) -> Ints:
-    return tuple(math.ceil(n / p) for n, p in zip(size, periods))
-
-
-def _phases(geometry: Geometry, periods: Ints) -> Iterator[_Phase]:
-    """Those that a tap reaches."""
-    common = list(map(math.gcd, periods, geometry.dilation))
-    for remainders in np.ndindex(*periods):
-        axes = list(zip(remainders, geometry.low, geometry.kernel_size, geometry.dilation, periods))
-        taps = [[k for k in range(size) if (r + low - k * d) % p == 0] for r, low, size, d, p in axes]
-        if all(taps):
-            own = dataclasses.replace(
-                geometry,
-                input_size=_blocks(geometry.input_size, periods),
-                kernel_size=tuple(map(len, taps)),
-                stride=tuple(s // p for s, p in zip(geometry.stride, periods)),
-                dilation=tuple(d // c for d, c in zip(geometry.dilation, common)),
-                low=tuple((r + low - k[0] * d) // p for k, (r, low, _, d, p) in zip(taps, axes)),
-            )
-            steps = tuple(p // c for p, c in zip(periods, common))
-            yield _Phase(remainders, tuple(k[0] for k in taps), steps, own)
+def pays(layer: Layer) -> bool:
+    """Idle products must take less time than the copies that they spare."""
+    thin = _thinner(layer.problem)[0]
+    phases = math.prod(map(min, thin.kernel_size, thin.stride))
+    idle = (math.prod(thin.spans) - thin.taps) * layer.inputs * layer.outputs
+    spared = (3 * phases - math.prod(thin.stride)) * layer.inputs + (phases - 1) * layer.outputs
+    return not _has_both(thin) or idle < spared * PRODUCTS_PER_CELL
 
 
 METHOD = Rewrite("dilated", _compute, _is_right)

@@ -7,7 +7,7 @@ import math
 
 from ... import convolution, moments, patches, pooling
 from ..._core.cases import Layer, Pool
-from ..._core.geometry import Map
+from ..._core.conv_problem import Map
 from ..._core.methods import Rule, always, never
 from ..._core.sums import sum_both
 from .. import hints, interleaved, phases, pools
@@ -20,8 +20,8 @@ FEW_TAPS = 4
 
 def _spreads_a_tiny_image(layer: Layer) -> bool:
     """For a single pixel, cuDNN needs one more copy of the weight. The older pipeline also stores zeros."""
-    is_tiny = math.prod(layer.geometry.output_size) < layer.geometry.taps and not hints.fuses_convolutions()
-    return layer.map is Map.INPUT_GRAD and (is_tiny or layer.geometry.is_fully_connected)
+    is_tiny = math.prod(layer.problem.output_size) < layer.problem.taps and not hints.fuses_convolutions()
+    return layer.map is Map.INPUT_GRAD and (is_tiny or layer.problem.is_fully_connected)
 
 
 def _needs_cudnns_form(layer: Layer) -> bool:
@@ -29,13 +29,13 @@ def _needs_cudnns_form(layer: Layer) -> bool:
 
     The older one never calls cuDNN's grouped input gradient, nor a gradient with a stride and a dilation.
     """
-    is_reachable = not layer.geometry.is_dilated and (layer.groups == 1 or layer.map is Map.WEIGHT_GRAD)
+    is_reachable = not layer.problem.is_dilated and (layer.groups == 1 or layer.map is Map.WEIGHT_GRAD)
     is_helped = not hints.fuses_convolutions() and (layer.map is Map.FORWARD or is_reachable)
-    return is_helped or not layer.geometry.is_strided or "dilated" in layer.within
+    return is_helped or not layer.problem.is_strided or "dilated" in layer.within
 
 
 def _has_few_taps_per_phase(layer: Layer) -> bool:
-    return layer.map is Map.INPUT_GRAD and phases.coarse(layer.geometry).taps <= FEW_TAPS
+    return layer.map is Map.INPUT_GRAD and phases.coarse(layer.problem).taps <= FEW_TAPS
 
 
 def _spreads_without_overlap(pool: Pool) -> bool:
@@ -46,7 +46,7 @@ def _spreads_without_overlap(pool: Pool) -> bool:
 _CONVOLUTIONS: list[Rule] = [
     (disjoint.METHOD, _spreads_a_tiny_image),
     (cudnn.METHOD, _needs_cudnns_form),
-    (dilated.METHOD, dilated.takes_one_call),
+    (dilated.METHOD, dilated.pays),
     (shifts.METHOD, _has_few_taps_per_phase),
     (spaced.METHOD, never),
 ]

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from ..._core.cases import Layer
-from ..._core.geometry import Map, Solver
+from ..._core.conv_problem import Map, Solver
 from ..._core.methods import Rewrite
 from .. import finite
 
@@ -22,7 +22,7 @@ DENSE_WIDTH = 2 * UNIT_WIDTH
 
 def _compute(layer: Layer, lhs: Array, rhs: Array, simpler: Solver) -> Array:
     groups, merged = layer.groups, _merged(layer)
-    wider = layer.problem.with_groups(groups // merged)._replace(kernel_axes=None)
+    wider = layer.problem._replace(groups=groups // merged, kernel_axes=None)
     if layer.map is Map.WEIGHT_GRAD:
         return collect(simpler(wider, lhs, rhs), groups, merged)
     weight = spread(rhs, groups, merged)
@@ -34,7 +34,7 @@ def _merged(layer: Layer) -> int:
     groups, side = layer.groups, max(layer.inputs, layer.outputs)
     fitting, width = UNIT_WIDTH // side, groups * side
     merged = max((n for n in range(1, fitting + 1) if groups % n == 0), default=1)
-    beats_blocks = groups > 2 * merged or (width == DENSE_WIDTH and layer.geometry.is_strided)
+    beats_blocks = groups > 2 * merged or (width == DENSE_WIDTH and layer.problem.is_strided)
     return groups if fitting > 2 and width <= DENSE_WIDTH and beats_blocks else merged
 
 

@@ -4,9 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._core.cases import Measurement
-from ..._core.masks import keep_real
 from ..._core.methods import Method
-from ...moments import from_rough_mean, sample_mean
+from ...moments import about_a_pivot
 from .. import hints
 
 # About zero, a variance loses the factor mean² / var.
@@ -19,14 +18,13 @@ def _about_zero(case: Measurement, x: Array, count: Array, mask: Array | None = 
     var = (wide * wide).sum(axes, keepdims=True) * share - mean**2
     is_exact = jnp.all(jnp.isfinite(var) & (var >= mean**2 / MAX_PLAIN_LOSS))
 
-    def mean_about(pivot: Array, squared: bool) -> Array:
-        gaps = hints.widened_for(pivot, x) - pivot
-        return keep_real(mask, (gaps * gaps if squared else gaps) * share).sum(axes, keepdims=True)
+    def gaps_of(x: Array, pivot: Array) -> Array:
+        return hints.widened_for(pivot, x) - pivot
 
     return lax.cond(
         is_exact,
         lambda: [mean, jnp.zeros_like(mean), var],
-        lambda: from_rough_mean(sample_mean(axes, mask is None, x, share), mean_about),
+        lambda: about_a_pivot(case, x, count, mask, gaps_of),
     )
 
 

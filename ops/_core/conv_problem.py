@@ -1,6 +1,5 @@
 """A convolution's sizes, in integers only. Arrays are laid out as `convolution.py` says."""
 
-import dataclasses
 import enum
 import math
 from collections.abc import Callable, Sequence
@@ -26,10 +25,13 @@ class Map(enum.Enum):
         return {Map.FORWARD: (x, w, y), Map.INPUT_GRAD: (y, w, x), Map.WEIGHT_GRAD: (x, y, w)}[self]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Geometry:
-    """All that is static about a convolution, one entry per spatial axis."""
+_PER_AXIS = "input_size", "output_size", "kernel_size", "stride", "dilation", "low"
 
+
+class Problem(NamedTuple):
+    """One map of one convolution."""
+
+    map: Map
     input_size: Ints
     output_size: Ints
     kernel_size: Ints
@@ -37,6 +39,11 @@ class Geometry:
     dilation: Ints
     low: Ints
     groups: int
+    precision: tuple[lax.Precision, lax.Precision]
+    choice: Choice
+    operator: str  # the one that was called
+    kernel_axes: Ints | None = None  # the transpose that takes the caller's weight to w
+    gradient_of: Map | None = None  # the map whose gradient this is
 
     @property
     def rank(self) -> int:
@@ -48,7 +55,7 @@ class Geometry:
 
     @property
     def spans(self) -> Ints:
-        return tuple(map(span, self.kernel_size, self.dilation))
+        return tuple(span(*axis) for axis in zip(self.kernel_size, self.dilation))
 
     @property
     def high(self) -> Ints:
@@ -90,52 +97,27 @@ class Geometry:
         is_whole = self.input_size == self.kernel_size == self.spans and not any(self.low)
         return is_whole and self.groups == 1 and math.prod(self.output_size) == 1
 
-    def mirrored(self) -> "Geometry":
+    def mirrored(self) -> "Problem":
         """At stride 1, the convolution from y back to x, whose taps run in the opposite order."""
         low = tuple(span - 1 - low for span, low in zip(self.spans, self.low))
-        return dataclasses.replace(self, input_size=self.output_size, output_size=self.input_size, low=low)
+        return self._replace(input_size=self.output_size, output_size=self.input_size, low=low)
 
-    def along(self, axes: slice) -> "Geometry":
+    def along(self, axes: slice) -> "Problem":
         """The convolution along some of the spatial axes alone."""
-        return dataclasses.replace(self, **{name: value[axes] for name, value in self._per_axis()})
+        return self._replace(**{name: getattr(self, name)[axes] for name in _PER_AXIS})
 
-    def with_unit_axis(self) -> "Geometry":
+    def with_unit_axis(self) -> "Problem":
         """The same convolution, with a first spatial axis of one cell."""
-        fields: dict[str, Any] = {name: (int(name != "low"), *value) for name, value in self._per_axis()}
-        return dataclasses.replace(self, **fields)
-
-    def _per_axis(self) -> list[tuple[str, Any]]:
-        return [(name, value) for name, value in vars(self).items() if name != "groups"]
-
-
-class Problem(NamedTuple):
-    """One map of one convolution."""
-
-    map: Map
-    geometry: Geometry
-    precision: tuple[lax.Precision, lax.Precision]
-    choice: Choice
-    operator: str  # the one that was called
-    kernel_axes: Ints | None = None  # the transpose that takes the caller's weight to w
-    gradient_of: Map | None = None  # the map whose gradient this is
-
-    def as_gradient(self, which: Map) -> "Problem":
-        return self._replace(map=which, gradient_of=self.map)
-
-    def with_geometry(self, geometry: Geometry) -> "Problem":
-        return self._replace(geometry=geometry)
-
-    def with_groups(self, groups: int) -> "Problem":
-        return self.with_geometry(dataclasses.replace(self.geometry, groups=groups))
+        fields: dict[str, Any] = {name: (int(name != "low"), *getattr(self, name)) for name in _PER_AXIS}
+        return self._replace(**fields)
 
     def result_shape(self, lhs: Sequence[Any], rhs: Sequence[Any]) -> tuple[Any, ...]:
         """The result's shape for operands of these shapes, whose batch may be symbolic."""
-        geometry = self.geometry
         if self.map is Map.FORWARD:
-            return (lhs[0], *geometry.output_size, rhs[-1])
+            return (lhs[0], *self.output_size, rhs[-1])
         if self.map is Map.INPUT_GRAD:
-            return (lhs[0], *geometry.input_size, rhs[-2] * geometry.groups)
-        return (*geometry.kernel_size, lhs[-1] // geometry.groups, rhs[-1])
+            return (lhs[0], *self.input_size, rhs[-2] * self.groups)
+        return (*self.kernel_size, lhs[-1] // self.groups, rhs[-1])
 
 
 Solver = Callable[[Problem, Array, Array], Array]
