@@ -88,8 +88,9 @@ def steps(chip: str) -> None:
     table = Comparison(chip, "Training steps of the shipped models", "Flax")
     for name, model, architecture in (("ResNet-50", resnet, {"depth": 50}), ("MobileNetV2", mobilenet, {})):
         network, shape = LARGE_NETWORKS[name]
-        ours = work.shipped_step(chip, model, shape, **architecture)
-        table.compare(name, ours, work.library_step(chip, network, shape, Flax))
+        flax = work.library_step(chip, network, shape, Flax)
+        for label, is_lean in ((name, False), (f"{name}, with saveable", True)):
+            table.compare(label, work.shipped_step(chip, model, shape, is_lean, **architecture), flax)
 
 
 def memory(chip: str) -> None:

@@ -20,6 +20,7 @@ class Counts:
     megabytes: float = 0  # of every kernel's operands and results
     microseconds: float = 0  # a GPU's, by `_microseconds`
     narrow_megabytes: float = 0  # of the kernels that load under four bytes at a time
+    looped_megabytes: float = 0  # of one step of each loop
     kernels: int = 0
     cudnn_calls: int = 0
     megacycles: float = 0  # the TPU compiler's estimate
@@ -51,6 +52,8 @@ def count(text: str, scratch_bytes: int, load_widths: Mapping[str, float]) -> Co
         operation, fused = instruction.operation, re.search(r"calls=%([\w.-]+)", instruction.attributes)
         body = computations[fused[1]] if fused else [instruction]
         counts.loops += operation == "while"
+        if loop := re.search(r"body=%([\w.-]+)", instruction.attributes):
+            counts.looped_megabytes += sum(size for _, size in executed(computations, loop[1])) / 1e6
         counts.branches += operation == "conditional"
         counts.collectives += bool(_COLLECTIVE.match(operation))
         is_cudnn = any(re.search("__cudnn|convolution_kind", each.attributes) for each in body)

@@ -5,11 +5,15 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
+
 from benchmarks import causal
 from benchmarks.layers import BATCH_FACTOR, listed_layers, reported_layers, small_layers
 from benchmarks.libraries import Flax, Handgrad
 from benchmarks.networks import BLOCKS
+from handgrad import ops
 from handgrad.ops._fast.hints import fuses_convolutions
+from handgrad.ops._tools.timing import repeated
 
 from . import work
 from .chips import counts_for, describe
@@ -89,6 +93,14 @@ def _saveable(chip: str) -> Iterator[Guard]:
         yield f"{name} with saveable, time over Flax's", ours.time / flax.time, 1
 
 
+def _timing_loop(chip: str) -> Iterator[Guard]:
+    """In `tune`'s loop, a method must pay for the transposes that it needs on its own."""
+    if chip == "h100":
+        x, w = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((64, 64, 56, 56), (64, 64, 3, 3)))
+        alone, looped = (counts_for(chip, repeated(ops.conv, times), x, w) for times in (1, 4))
+        yield "a layer alone, bytes over the loop's body's", alone.megabytes / looped.looped_megabytes, 1
+
+
 def _causal(chip: str) -> Iterator[Guard]:
     if chip == "h100":
         yield from causal.guards(functools.partial(counts_for, chip))
@@ -96,7 +108,7 @@ def _causal(chip: str) -> Iterator[Guard]:
 
 def main(chip: str) -> int:
     verdicts = []
-    for guards in (_layers, _blocks, _float32_stack, _saveable, _causal):
+    for guards in (_layers, _blocks, _float32_stack, _saveable, _timing_loop, _causal):
         for name, figure, limit in guards(chip):
             verdicts.append(round(figure, 2) <= limit)
             print(f"{'ok' if verdicts[-1] else 'FAILED':6} {name}: {figure:.3g}, at most {limit}", flush=True)

@@ -11,7 +11,7 @@ from jax import ShapeDtypeStruct, lax
 from benchmarks.layers import Layer, with_gradients
 from benchmarks.libraries import Initialiser, Library
 from benchmarks.networks import DEEP_NETWORKS
-from benchmarks.steps import WAYS, Training
+from benchmarks.steps import WAYS, Training, with_saveable
 from handgrad import ops
 
 from .chips import counts_for, mesh
@@ -70,9 +70,10 @@ def training_step(chip: str, name: str, way: str) -> Counts:
     return counts_for(chip, step, *arguments)
 
 
-def shipped_step(chip: str, model: Any, shape: Any, **architecture: Any) -> Counts:
+def shipped_step(chip: str, model: Any, shape: Any, is_lean: bool, **architecture: Any) -> Counts:
     params, state = jax.eval_shape(functools.partial(model.init, **architecture), jax.random.key(0))
-    return _step(chip, functools.partial(model.apply, training=True), params, state, shape)
+    apply = functools.partial(model.apply, training=True)
+    return _step(chip, with_saveable(apply) if is_lean else apply, params, state, shape)
 
 
 def library_step(chip: str, network: Network, shape: Any, library: type[Library]) -> Counts:

@@ -18,7 +18,7 @@ from .._core.platform import Site
 from .._core.pool_axes import lowest
 from .._core.runs import Stencil
 from ..pooling import at_winners, has_small_windows
-from . import taps
+from . import hints, taps
 
 NO_CELL = np.int32(np.iinfo(np.int32).max)
 
@@ -109,7 +109,8 @@ def _search(pool: Pool, values: Array, x: Array) -> Array:
 
         return taps.Pass(stencil.runs(), site).fold(term, lax.add, zero, values, winners).astype(x.dtype)
 
-    return taps.apart(site, search, values, winners)
+    # A GPU would gather inside the sums of the norm before the pool, whose threads cannot share the reads.
+    return hints.as_written(taps.apart(site, search, values, winners))
 
 
 SUMS, PATCHES, MAXIMA, WINNERS, ROUTES = (

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
+from .._core.checks import are_known
 from ..moments import measure
 
 # By how their names begin. A reduction's result, such as a norm's statistics, is small for what it costs.
@@ -37,11 +38,10 @@ def saveable(primitive: Any, /, *types: Any, **params: Any) -> bool:
 
 
 def _widens_cheaply(kernel: tuple[Any, ...], **params: Any) -> bool:
-    """Whether each result is made from one pixel, which gives at least twice as many numbers as it has."""
+    """Whether each result is made from one pixel, and there are at least twice as many results as inputs."""
     outputs, inputs, *size = (kernel[axis] for axis in params["dimension_numbers"].rhs_spec)
-    taps, channels = math.prod(size), inputs * params["feature_group_count"]
-    is_known = isinstance(taps * outputs * channels, int)
-    return is_known and taps <= math.prod(params["lhs_dilation"]) and taps * outputs >= 2 * channels
+    taps, read = math.prod(size), inputs * params["feature_group_count"] * math.prod(params["window_strides"])
+    return are_known(*kernel) and taps <= math.prod(params["lhs_dilation"]) and taps * outputs >= 2 * read
 
 
 def _crosses_devices(primitive: Any, params: dict[str, Any]) -> bool:

@@ -49,7 +49,21 @@ def _compute(layer: Layer, lhs: Array, rhs: Array) -> Array:
     extra = problem.map.arrange(x=[axis.x for axis in axes], w=[], y=[axis.y for axis in axes])
     lhs, rhs = _padded_apart(lhs, extra[0]), _padded_apart(rhs, extra[1])
     result = _call(even, lhs, rhs)
+    if layer.map is Map.WEIGHT_GRAD:
+        return _in_the_callers_order(layer, result)
     return padded(result, [(-before, -after) for before, after in extra[2]])
+
+
+def _in_the_callers_order(layer: Layer, dw: Array) -> Array:
+    """Or XLA takes the optimiser's step in cuDNN's order, and transposes each of its arrays there and back.
+
+    If the channels come last, it fuses those transposes well.
+    """
+    axes = layer.problem.kernel_axes
+    if not axes or dw.ndim - 1 in axes[-2:] or layer.problem.taps == 1 or not layer.site.is_local:
+        return dw
+    theirs = dw.transpose(np.argsort(axes))
+    return hints.as_written(theirs.ravel()).reshape(theirs.shape).transpose(axes)
 
 
 def _call(problem: Problem, lhs: Array, rhs: Array) -> Array:
