@@ -21,7 +21,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ._core import faults
 from ._core.causal_calls import CausalArrays, CausalCall, Lags, Tokens, parse_causal
-from ._core.checks import IntsLike, are_known, wide_dtype
+from ._core.checks import IntsLike, are_known, is_traced, wide_dtype
 from ._core.declare import Operator, hand_derived
 from ._core.geometry import Map
 from ._core.halo import Cut, SplitLike
@@ -83,6 +83,8 @@ def causal_conv(
         y = z if activation is None else keep_real(is_real, _activated(activation, z))
         return y.astype(call.problem.dtype), last
 
+    if not is_traced(arrays):  # tracing a checkpoint would take most of an eager decoding step
+        return layer(arrays)
     # The backward pass keeps only the inputs, and computes z again for the activation's slope.
     return jax.checkpoint(layer, prevent_cse=activation is not None)(arrays)
 

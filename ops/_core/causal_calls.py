@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,6 +15,7 @@ from .conv_calls import parse_dtype
 from .geometry import Map
 from .halo import Cut, parse_cuts
 from .layout import Layout, kernel_axes
+from .sharding import spec_of
 from .words import by, listed
 
 
@@ -111,22 +113,19 @@ def parse_causal(
     x: Any, weight: Any, bias: Any, state: Any, segment_ids: Any, lengths: Any, **options: Any
 ) -> tuple[CausalCall, CausalArrays]:
     x, weight = checks.as_array("x", x), checks.as_array("weight", weight)
-    layout = _parse_layout(options["layout"], x)
+    bias, state = (a if a is None else checks.as_array(n, a) for n, a in (("bias", bias), ("state", state)))
+    layout = _parse_layout(options["layout"], x, state)
     weight = _parse_weight(weight, options["kernel_layout"], x, layout)
     if options["activation"] is not None and not callable(options["activation"]):
         raise TypeError(
             f"activation must be a function, such as jax.nn.silu, or None, got {options['activation']!r}"
         )
-    bias, state = (a if a is None else checks.as_array(n, a) for n, a in (("bias", bias), ("state", state)))
     dtype = parse_dtype(options["dtype"], *(a for a in (x, weight, bias, state) if a is not None))
     dilation, time = checks.per_axis("dilation", options["dilation"], 1, 1)[0], -1 - layout.channels_last
     problem = Lags(Map.FORWARD, len(weight), dilation, 0, time, dtype, current_choice())
     cuts, (length,) = parse_cuts(options["split_over"], x, layout)
-    if cuts and length // cuts[0].parts < max(problem.history, 1):
-        raise ValueError(
-            f"{cuts[0]} of {length // cuts[0].parts} tokens, too few for a halo of {problem.history}: use "
-            "fewer devices"
-        )
+    if cuts:
+        _check_cut(cuts[0], length // cuts[0].parts, x, problem)
     batch = x.shape[: layout.batched]
     if bias is not None:
         checks.require_per_channel("bias", bias, weight.shape[-1], "channel")
@@ -145,7 +144,12 @@ def parse_causal(
     return CausalCall(problem, layout.batched, cuts[0] if cuts else None), arrays
 
 
-def _parse_layout(name: Any, x: Array) -> Layout:
+def _parse_layout(name: Any, x: Array, state: Array | None) -> Layout:
+    if state is not None and (x.ndim, state.ndim) == (2, 3):
+        raise ValueError(
+            f"x of shape {x.shape} must have as many axes as state of shape {state.shape}: a single token "
+            "needs a time axis of 1"
+        )
     layout = Layout.parse(name, x.shape, batched=x.ndim > 2)
     if len(layout.spatial_size(x.shape)) != 1:
         raise ValueError(
@@ -183,13 +187,28 @@ def _check_state(state: Array, x: Array, problem: Lags) -> None:
         )
 
 
+def _check_cut(cut: Cut, tokens: int, x: Array, problem: Lags) -> None:
+    if tokens < max(problem.history, 1):
+        raise ValueError(
+            f"{cut} of {tokens} tokens, too few for a halo of {problem.history}: use fewer devices"
+        )
+    others = list(spec_of(x))
+    del others[problem.time]
+    if cut.name in jax.tree.leaves(others):
+        raise ValueError(
+            f"split_over {cut.name!r} must split time alone, but it splits the batch or the channels of "
+            f"{jax.typeof(x)}: reshard x, or leave split_over out"
+        )
+
+
 def _parse_integers(name: str, value: Any, shape: tuple[int, ...], owner: str) -> Array:
     array = checks.as_array(name, value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must be integers, got {array.dtype}")
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, one value per {owner}, got shape {array.shape}")
-    if isinstance(value, np.ndarray) and (value.astype(array.dtype) != value).any():
+    is_on_host = not isinstance(value, Array) and not checks.is_traced(value)
+    if is_on_host and ((given := np.asarray(value)).astype(array.dtype) != given).any():
         raise ValueError(f"{name} must fit in {array.dtype}, to which JAX narrows them: use smaller numbers")
     return array
 
@@ -202,4 +221,5 @@ def _parse_lengths(value: Any, batch: tuple[int, ...], length: int) -> Array:
             raise ValueError(
                 f"lengths must lie between 0 and x's {length} tokens, got {known.min()} to {known.max()}"
             )
-    return lengths.astype(np.int32).clip(0, jnp.int32(length))
+    largest = min(np.iinfo(lengths.dtype).max, np.iinfo(np.int32).max)  # or a larger one would wrap
+    return jnp.minimum(lengths.clip(0, largest).astype(np.int32), jnp.int32(length))

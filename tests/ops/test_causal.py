@@ -178,15 +178,14 @@ class TestProperties:
         def activation(z):
             return jnp.where(z < 0, held["slope"] * z, z)
 
-        def total(slope):
+        def total(slope, x):
             held["slope"] = slope
             return layer(x, w, activation=activation)[0].sum()
 
         z = ops.causal_conv(x, w)[0]
-        for slope in (0.1, 0.5):
-            assert_close(
-                jax.value_and_grad(total)(slope), (jax.nn.leaky_relu(z, slope).sum(), z.clip(max=0).sum())
-            )
+        for slope, moving in itertools.product((0.1, 0.5), ([0], [0, 1])):
+            value, (dslope, *_) = jax.value_and_grad(total, moving)(slope, x)
+            assert_close((value, dslope), (jax.nn.leaky_relu(z, slope).sum(), z.clip(max=0).sum()))
 
 
 def test_the_state_holds_raw_inputs_in_their_own_type():
@@ -276,6 +275,43 @@ class TestDevices:
         )
         cotangents = x, x[..., :3]
         assert_close(value_and_grads(split, (x, w), cotangents), value_and_grads(layer, (x, w), cotangents))
+
+
+def test_an_eager_call_is_not_traced():
+    def activation(z):
+        assert not isinstance(z, jax.core.Tracer)
+        return z
+
+    layer(*draw(2, 3, 1)[0], activation=activation)
+
+
+def test_a_list_of_ids_that_would_be_narrowed_is_refused():
+    with pytest.raises(ValueError, match="segment_ids must fit in int32"):
+        layer(*draw(1, 3, 2)[0], segment_ids=[np.array([0, 1 << 32])])
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("dtype", ["int8", "uint32", "int64"])
+def test_traced_lengths_are_clipped_in_any_type(dtype):
+    limits = np.iinfo(dtype)
+    lengths = np.array([limits.min, limits.min // 2 + 1, limits.max], dtype)
+    y, _ = jax.jit(ops.causal_conv)(np.ones((3, 1, 200)), np.ones((1, 1, 1)), lengths=lengths)
+    assert y.sum((1, 2)).tolist() == [min(max(length, 0), 200) for length in lengths.tolist()]
+
+
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+def test_a_token_without_a_time_axis_is_told_so(layout):
+    (x, *others), _ = draw(2, 3, 1)
+    with pytest.raises(ValueError, match="a single token needs a time axis of 1"):
+        layer(x[..., 0], *others, layout=layout)
+
+
+@pytest.mark.parametrize("spec", [P("a"), P(None, ("b", "a"))], ids=["batch", "channels"])
+def test_split_over_may_not_also_split_another_axis(spec):
+    (x, *others), _ = draw(2, 4, 16)
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit,) * 2)
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match="split_over 'a' must split time alone"):
+        layer(jax.device_put(x, spec), *others, split_over="a")
 
 
 def test_tune_checks_every_candidate():
