@@ -13,9 +13,9 @@ from jax import Array, lax
 from numpy.polynomial import Polynomial
 
 from ._core import faults
-from ._core.cases import RESULT
 from ._core.checks import Ints
 from ._core.choice import Choice
+from ._core.samples import RESULT
 from .resizing import RADIUS, pieces
 
 # A vector at each point, by the image's axes. Those along which it is zero may be left out.

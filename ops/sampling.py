@@ -19,12 +19,12 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from ._core import checks, faults
-from ._core.cases import IMAGE, MOVE, Samples
 from ._core.choice import current_choice
 from ._core.declare import Operator
 from ._core.images import image_spec, on_whole_images, parse_images, rows_at
 from ._core.layout import Layout
 from ._core.masks import keep_real
+from ._core.samples import IMAGE, MOVE, Samples
 from .neighbours import Direction, Points, Sampling
 from .resizing import parse_method
 

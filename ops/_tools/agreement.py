@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.cases import Case, Maximum, Measurement, Samples, Sums, Winners
+from .._core.cases import Case, Maximum, Measurement, Sums, Winners
 from .._core.checks import wide_dtype
 from .._core.choice import Choice
+from .._core.samples import Samples
 
 # The disturbance, as a share of each element. It is well above a method's rounding, which is rougher in 16
 # bits and in an accelerator's products.

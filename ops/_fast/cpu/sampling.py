@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._core.cases import IMAGE, Samples
 from ..._core.checks import are_known
 from ..._core.faults import unfused
 from ..._core.masks import keep_real
 from ..._core.methods import Method
+from ..._core.samples import IMAGE, Samples
 from ...neighbours import Points, Sampling
 from ...sampling import in_slot
 from .. import tiles

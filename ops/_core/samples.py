@@ -1,0 +1,52 @@
+"""The case of `sampling.py`'s operator."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .cases import Case
+from .words import by, listed
+
+# The slots of `sampling.py`'s form.
+IMAGE, RESULT, MOVE = range(3)
+
+
+class Samples(Case[Any]):
+    """Of `grid_sample`. Its operands are the grid and the other slots, in order."""
+
+    @staticmethod
+    def result_types(problem: Any, *types: Any) -> list[Any]:
+        grid, array, *_ = types
+        if problem.wanted >= MOVE:
+            return [grid.update(weak_type=False)]
+        rows = math.prod(problem.size) if problem.wanted == IMAGE else grid.shape[1]
+        return [array.update(shape=(array.shape[0], rows, array.shape[2]), weak_type=False)]
+
+    @property
+    def part(self) -> str:
+        name = ("input gradient", "forward", "grid gradient")[min(self.problem.wanted, MOVE)]
+        moves = len(self.types) - 2 - (self.problem.wanted >= MOVE)
+        return f"{name}, derivative {moves} in the grid" if moves else name
+
+    @property
+    def shapes(self) -> str:
+        grid, array, *_ = self.types
+        image = by(array.shape[0], *self.problem.size, array.shape[-1])
+        return f"{array.dtype} {image} at {grid.shape[1]} points, {self.problem.method}"
+
+    @property
+    def key(self) -> str:
+        grid, array, *others = self.types
+        names = "size", "method", "padding_mode", "align_corners", "normalised"
+        slots = {"wanted": self.problem.wanted, "of": len(others) + 2, "sharded": not self.site.is_local}
+        options = {name: getattr(self.problem, name) for name in names}
+        options |= {"grid": grid.shape, "channels": array.shape[-1]} | slots
+        return listed(f"sample {array.dtype} by {grid.dtype}", **options)
+
+    def operands(self, draw: Callable[[Any], np.ndarray]) -> list[np.ndarray]:
+        """With the points all over the image."""
+        grid, *others = super().operands(draw)
+        halves = np.array(self.problem.size[::-1], grid.dtype) / 2
+        return [(np.tanh(grid) + 1) * halves, *others]
