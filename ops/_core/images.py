@@ -61,11 +61,17 @@ def image_spec(layout: Layout, x: Array) -> PartitionSpec:
     return PartitionSpec(*(None if axis in whole else names for axis, names in enumerate(spec_of(x))))
 
 
-def on_whole_images(compute: Callable[..., Array], specs: Sequence[PartitionSpec], *arrays: Array) -> Array:
-    """The result is split as the first array is."""
+def on_whole_images(
+    compute: Callable[..., Array],
+    specs: Sequence[PartitionSpec],
+    *arrays: Array,
+    result: PartitionSpec | None = None,
+) -> Array:
+    """The result is split as the first array is, unless `result` says otherwise."""
+    result = specs[0] if result is None else result
     if any(specs[0]):
-        return on_each_device(compute, list(specs), specs[0], *arrays)
-    return auto_sharded(compute, specs[0], *arrays)
+        return on_each_device(compute, list(specs), result, *arrays)
+    return auto_sharded(compute, result, *arrays)
 
 
 def rows_at(table: Array, cells: Array) -> Array:
