@@ -1,4 +1,4 @@
-"""The pixels around each of `grid_sample`'s points, and their weights: PyTorch's rules."""
+"""The pixels around each sampled point, and their weights: PyTorch's rules."""
 
 import functools
 import itertools
@@ -18,7 +18,7 @@ from ._core.choice import Choice
 from ._core.samples import RESULT
 from .resizing import RADIUS, pieces
 
-# A vector at each point, by the image's axes. Those along which it is zero may be left out.
+# A vector at each point, by the image's axes and then the gain. Those along which it is zero may be left out.
 Direction = dict[int, Any]
 
 
@@ -32,12 +32,19 @@ class Neighbour(NamedTuple):
 class Sampling(NamedTuple):
     size: Ints
     method: str
-    padding_mode: str
+    padding_mode: str  # `grid_sample`'s, or "margin": the border for one pixel's width, and then zeros
     align_corners: bool
     normalised: bool
     choice: Choice
-    wanted: int = RESULT  # the slot of `sampling.py`'s form whose gradient is computed
     operator: str = "grid_sample"
+    summed: int = 1  # each result is the sum over a run of this many points
+    heads: int = 1  # a pixel has a row of channels for each, and the results take them in turn
+    wanted: int = RESULT  # the slot of `sampling.py`'s form whose gradient is computed
+
+    @property
+    def rows(self) -> int:
+        """Of one example's image."""
+        return math.prod(self.size) * self.heads
 
     @property
     def taps(self) -> int:
@@ -56,10 +63,14 @@ class Sampling(NamedTuple):
 
 
 class Points:
-    """Places `(..., rank)` on an image. Neighbours and their weights come in the same order."""
+    """Places `(..., rank)` on an image. Neighbours and their weights come in the same order.
+
+    One more coordinate, in front, is a gain that multiplies the weights.
+    """
 
     def __init__(self, sampling: Sampling, grid: Array) -> None:
         self._axes = [_Line(sampling, n, grid[..., -1 - axis]) for axis, n in enumerate(sampling.size)]
+        self._gains = [_Gain(grid[..., 0])] if grid.shape[-1] > len(self._axes) else []
         self.is_nan = functools.reduce(operator.or_, (axis.is_nan for axis in self._axes))
         self.is_beyond = functools.reduce(operator.or_, (axis.is_beyond for axis in self._axes))
 
@@ -72,12 +83,19 @@ class Points:
 
     def weights(self, directions: Sequence[Direction] = ()) -> list[Any]:
         """Or their derivatives, once along each direction. A weight has one factor for each axis."""
-        terms = []
+        terms, axes = [], (*self._axes, *self._gains)
         for chosen in itertools.product(*directions):
             lengths = [direction[axis] for direction, axis in zip(directions, chosen)]
-            factors = (axis.weights(chosen.count(number)) for number, axis in enumerate(self._axes))
+            factors = (axis.weights(chosen.count(number)) for number, axis in enumerate(axes))
             terms.append([math.prod([*lengths, *each]) for each in itertools.product(*factors)])
         return [sum(each) for each in zip(*terms)]
+
+
+class _Gain(NamedTuple):
+    value: Array
+
+    def weights(self, order: int) -> list[Array]:
+        return [jnp.full_like(self.value, order == 1) if order else self.value]
 
 
 class _Line:
@@ -95,7 +113,7 @@ class _Line:
         self._offsets = range(1 - radius, radius + (sampling.method != "nearest"))
         # Here no cell has any weight, and zero times a NaN would be NaN.
         is_out_of_reach = (place <= -radius) | (place >= cells - 1 + radius)
-        self.is_beyond = is_out_of_reach & (sampling.padding_mode == "zeros")
+        self.is_beyond = is_out_of_reach & (sampling.padding_mode in ("zeros", "margin"))
 
     def neighbours(self) -> Iterator[Neighbour]:
         mode = self._sampling.padding_mode if self._sampling.method == "cubic" else "zeros"
@@ -132,7 +150,10 @@ class _Line:
                 is_past = side * (place - mirror) > 0
                 place, rate = jnp.where(is_past, 2 * mirror - place, place), jnp.where(is_past, -rate, rate)
         is_inside = (place > 0) & (place < self.cells - 1)
-        return jnp.clip(place, 0, self.cells - 1), rate * is_inside.astype(place.dtype)
+        inside = jnp.clip(place, 0, self.cells - 1)
+        if self._sampling.padding_mode == "margin":
+            inside = jnp.where((place < -1) | (place > self.cells), -2, inside)
+        return inside, rate * is_inside.astype(place.dtype)
 
 
 @functools.cache

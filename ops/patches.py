@@ -1,4 +1,4 @@
-"""`unfold` and `fold`: each window's pixels as channels, and back."""
+"""`unfold` and `fold`: each window's pixels as channels, and back. The shuffles are special cases."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -95,6 +95,48 @@ def fold(
             f"{output_size!r} and window {window!r}, got shape {patches.shape} as {layout!r}: {hint}"
         )
     return run(patches_of, Stencil(axes, current_choice(), "fold", transposed=True), order, patches)
+
+
+def pixel_shuffle(x: ArrayLike, factor: IntsLike, *, layout: str = "channels_first") -> Array:
+    """Moves channels into space, in PyTorch's order: `fold`, with windows that do not overlap.
+
+    Args:
+        x: `(N, C * factor**2, H, W)` in 2-D, or channels last. Integers and booleans are copied too.
+        factor: How many times larger each of 1, 2 or 3 spatial axes gets: an int, or one per axis.
+        layout: "channels_first", "channels_last", or spelled out. One example needs that, such as "CHW".
+
+    Returns:
+        `(N, C, H * factor, W * factor)`, in `x`'s layout and dtype.
+
+    Example:
+        >>> ops.pixel_shuffle(jnp.arange(4).reshape(1, 4, 1, 1), 2).tolist()
+        [[[[0, 1], [2, 3]]]]
+    """
+    x = checks.as_real_array("x", x)
+    order, size = parse_images(x, layout, "factor", factor)
+    factors = checks.per_axis("factor", factor, len(size), 1)
+    if order.channels(x.shape) % math.prod(factors):
+        raise ValueError(
+            f"x must have a multiple of {math.prod(factors)} channels for factor {factors}, got shape "
+            f"{x.shape} as {layout!r}"
+        )
+    axes = _axes(tuple(n * f for n, f in zip(size, factors)), factors, factors, 0, 1)
+    return run(patches_of, Stencil(axes, current_choice(), "fold", transposed=True), order, x)
+
+
+def pixel_unshuffle(x: ArrayLike, factor: IntsLike, *, layout: str = "channels_first") -> Array:
+    """The inverse of `pixel_shuffle`, with the same arguments: `unfold`, with windows that do not overlap.
+
+    Example:
+        >>> ops.pixel_unshuffle(jnp.array([[[[0, 1], [2, 3]]]]), 2).tolist()
+        [[[[0]], [[1]], [[2]], [[3]]]]
+    """
+    x = checks.as_real_array("x", x)
+    _, size = parse_images(x, layout, "factor", factor)
+    factors = checks.per_axis("factor", factor, len(size), 1)
+    if any(n % f for n, f in zip(size, factors)):
+        raise ValueError(f"factor {factors} must divide x's spatial size, got {size}: pad or crop x first")
+    return unfold(x, factors, stride=factors, layout=layout)
 
 
 def _axes(size: Ints, window: Any, stride: Any, padding: Any, dilation: Any) -> tuple[Listed, ...]:

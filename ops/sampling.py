@@ -4,12 +4,13 @@ With w(g, q) the weight of pixel q at the point g (see `neighbours.py`),
 
     y[p, c] = Σ over q of w(g[p], q) x[q, c].
 
-Inside this file an image is `(N, pixels, C)`, a grid `(N, points, rank)` and a result `(N, points, C)`.
+`roi_align` and the deformable layers sum weighted samples, so `sample` also takes a gain for each point,
+and adds up runs of points. Inside this file an image is `(N, pixels * heads, C)`, a grid
+`(N, points, coordinates)` and a result `(N, points / summed, C)`.
 """
 
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ from ._core.declare import Operator
 from ._core.images import image_spec, on_whole_images, parse_images, rows_at
 from ._core.layout import Layout
 from ._core.masks import keep_real
-from ._core.samples import IMAGE, MOVE, Samples
+from ._core.samples import IMAGE, MOVE, RESULT, Samples
 from .neighbours import Direction, Points, Sampling
 from .resizing import parse_method
 
@@ -46,7 +47,8 @@ def grid_sample(
 
     Args:
         x: `(N, C, *size)`, or `(N, *size, C)` with channels last. "nearest" takes integers too.
-        grid: `(N, *out, rank)` in either layout. A point is (x, y, z): the image's last axis comes first.
+        grid: `(N, *out, rank)` in either layout, with any number of `out` axes. A point is (x, y, z): the
+            image's last axis comes first.
         method: "nearest", "linear" or "cubic".
         padding_mode: What lies outside the image: "zeros", its "border" or its "reflection".
         align_corners: Whether the image ends at the centres of its corner pixels, or else at their edges.
@@ -68,8 +70,8 @@ def grid_sample(
     order, size = parse_images(x, layout, "grid", None)
     checks.require_numbered("x", size)
     batch = x.shape[: order.batched]
-    wanted = ", ".join(map(str, [*batch, *"DHW"[-len(size) :], len(size)]))
-    if grid.ndim != x.ndim or grid.shape[: order.batched] != batch or grid.shape[-1] != len(size):
+    wanted = ", ".join(map(str, [*batch, "...", len(size)]))
+    if grid.ndim <= len(batch) or grid.shape[: order.batched] != batch or grid.shape[-1] != len(size):
         raise ValueError(
             f"grid must have shape ({wanted}) for x of shape {x.shape} in layout {layout!r}, got "
             f"{grid.shape}: it holds each example's points, coordinates last"
@@ -84,58 +86,71 @@ def _run(sampling: Sampling, layout: Layout, x: Array, grid: Array) -> Array:
         x, grid = layout.to_canonical(x), grid if layout.batched else grid[None]
         if sampling.method == "nearest":  # it has no slope, so none is computed
             grid = lax.stop_gradient(grid)
-        points, cells = (lax.collapse(array, 1, x.ndim - 1) for array in (grid, x))
+        points, cells = (lax.collapse(array, 1, array.ndim - 1) for array in (grid, x))
         places = sampling.places(points.astype(checks.wide_dtype(x, grid)))
         y = sample(sampling, places, cells)
         return layout.from_canonical(y.reshape(*grid.shape[:-1], x.shape[-1]))
 
+    return on_points(compute, layout, x, grid, grid.ndim, layout.channel_axis(grid.ndim))
+
+
+def on_points(
+    compute: Callable[..., Array], layout: Layout, x: Array, points: Array, ndim: int, channel_axis: int
+) -> Array:
+    """`compute(x, points)`, whose result has `ndim` axes, and its examples and channels split as x's are."""
     spec = image_spec(layout, x)
-    return on_whole_images(compute, [spec, PartitionSpec(*spec[: layout.batched])], x, grid)
+    batch, result = spec[: layout.batched], [None] * ndim
+    result[: layout.batched], result[channel_axis] = batch, layout.channels(tuple(spec))
+    return on_whole_images(compute, [spec, PartitionSpec(*batch)], x, points, result=PartitionSpec(*result))
 
 
 def read(sampling: Sampling, grid: Array, x: Array, *moves: Array) -> Array:
     """The result, or its derivative as the points make each of the `moves`."""
     points = Points(sampling, grid)
-    cells = _cells(points, x)
+    rows = neighbour_rows(sampling, points)
+    cells = [keep_real(is_real[..., None], rows_at(x, row[..., None])) for row, is_real in rows]
     y = cells[0] if sampling.method == "nearest" else _weighted(points, cells, _directions(moves))
-    if moves or not jnp.issubdtype(x.dtype, jnp.floating):
-        return y.astype(x.dtype)
-    return jnp.where(points.is_nan[..., None], np.nan, keep_real(~points.is_beyond[..., None], y)).astype(
-        x.dtype
-    )
+    if not moves and jnp.issubdtype(x.dtype, jnp.floating):
+        y = jnp.where(points.is_nan[..., None], np.nan, keep_real(~points.is_beyond[..., None], y))
+    if sampling.summed > 1:
+        y = y.reshape(y.shape[0], -1, sampling.summed, y.shape[2]).sum(2)
+    return y.astype(x.dtype)
 
 
 def slopes(sampling: Sampling, grid: Array, x: Array, dy: Array, *moves: Array) -> Array:
     """At each point, the gradient of `read`'s product with dy."""
-    points, axes = Points(sampling, grid), reversed(range(len(sampling.size)))
-    cells = _cells(points, x)
-    terms = [dy * _weighted(points, cells, [*_directions(moves), {axis: 1}]) for axis in axes]
+    points, dy = Points(sampling, grid), jnp.repeat(dy, sampling.summed, 1).astype(grid.dtype)
+    rows, is_real = zip(*neighbour_rows(sampling, points))
+    terms = [dy * rows_at(x, row[..., None]) for row in rows]
+    # In one reduction, the neighbours share their reads of dy.
     zeros = [np.zeros((), grid.dtype)] * len(terms)
-    if len(terms) == 1:
-        sums = [terms[0].sum(-1)]
-    else:  # in one reduction, the axes share their reads of x
-        sums = lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), (2,))
-    total = jnp.stack(sums, -1)
+    sums = lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), (2,))
+    dots = [keep_real(*each)[..., None] for each in zip(is_real, sums)]
+    axes = reversed(range(grid.shape[-1]))
+    total = jnp.concatenate([_weighted(points, dots, [*_directions(moves), {axis: 1}]) for axis in axes], -1)
     return keep_real(~points.is_beyond[..., None] | jnp.isfinite(total), total)
 
 
 def spread(sampling: Sampling, grid: Array, dy: Array, *moves: Array) -> Array:
     """The transpose of `read`."""
-    total = jnp.zeros((dy.shape[0], math.prod(sampling.size), dy.shape[-1]), grid.dtype)
+    total = jnp.zeros((dy.shape[0], sampling.rows, dy.shape[-1]), grid.dtype)
+    return add_spread(sampling, total, grid, dy, *moves).astype(dy.dtype)
+
+
+def add_spread(sampling: Sampling, total: Array, grid: Array, dy: Array, *moves: Array) -> Array:
     numbers = lax.ScatterDimensionNumbers((2,), (1,), (1,), (0,), (0,))
-    points = Points(sampling, grid)
-    rows = jnp.stack([jnp.where(is_real, cell, -1) for cell, is_real in points.neighbours()], 2)
+    points, dy = Points(sampling, grid), jnp.repeat(dy, sampling.summed, 1)
+    rows = jnp.stack([jnp.where(is_real, row, -1) for row, is_real in neighbour_rows(sampling, points)], 2)
     shares = dy[:, :, None] * jnp.stack(points.weights(_directions(moves)), 2)[..., None]
-    total = lax.scatter_add(
+    return lax.scatter_add(
         total, lax.collapse(rows, 1, 3)[..., None], lax.collapse(shares, 1, 3), numbers, mode="drop"
     )
-    return total.astype(dy.dtype)
 
 
-def _cells(points: Points, x: Array) -> list[Array]:
-    return [
-        keep_real(is_real[..., None], rows_at(x, cell[..., None])) for cell, is_real in points.neighbours()
-    ]
+def neighbour_rows(sampling: Sampling, points: Points) -> list[tuple[Array, Array]]:
+    """Each neighbour's row of the image, and whether it is real."""
+    head = lax.broadcasted_iota(np.int32, points.is_nan.shape, 1) // sampling.summed % sampling.heads
+    return [(cell * sampling.heads + head, is_real) for cell, is_real in points.neighbours()]
 
 
 def _weighted(points: Points, cells: list[Array], directions: Sequence[Direction]) -> Array:
@@ -155,6 +170,10 @@ def in_slot(case: Samples, *arrays: Array) -> Array:
 #
 #     dx[q, c] = Σ over p of w(g[p], q) dy[p, c],                which is `spread`, and
 #     dg[p]    = Σ over q, c of ∇w(g[p], q) x[q, c] dy[p, c],    which is `slopes`.
+#
+# A point's gain a is one more of its coordinates: its weights are a w, whose slope along a is w. Where
+# points are summed, p runs over the points, and dy[p] is that of the sum that p is part of. So the gradients
+# read the image again, and no sample is kept.
 #
 # For higher orders, differentiate w along v₁ … vₘ. Each is a move: a small step for every point. Then
 # F(g; x, dy, v₁ … vₘ) is linear in each argument after g, which we call its slots. The operator takes all
@@ -176,7 +195,8 @@ def _batch(sampling: Sampling, arrays: Sequence[Array], axes: Sequence[int | Non
     mapped = jax.vmap(lambda *each: each, (axes[0], *axes[2:]), 1)(arrays[0], *arrays[2:])
     grid, *others = (lax.collapse(array, 1, 3) for array in mapped)
     result = sample.bind(sampling, grid, arrays[1], *others)
-    return [result.reshape(*mapped[0].shape[:3], result.shape[-1]).swapaxes(0, 1)]
+    rows = mapped[0].shape[2] // (sampling.summed if sampling.wanted == RESULT else 1)
+    return [result.reshape(*mapped[0].shape[:2], rows, result.shape[-1]).swapaxes(0, 1)]
 
 
 sample: Operator = Operator(

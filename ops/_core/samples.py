@@ -1,6 +1,5 @@
 """The case of `sampling.py`'s operator."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,15 +13,21 @@ IMAGE, RESULT, MOVE = range(3)
 
 
 class Samples(Case[Any]):
-    """Of `grid_sample`. Its operands are the grid and the other slots, in order."""
+    """Of sums of samples. Its operands are the grid and the other slots, in order."""
 
     @staticmethod
     def result_types(problem: Any, *types: Any) -> list[Any]:
         grid, array, *_ = types
         if problem.wanted >= MOVE:
             return [grid.update(weak_type=False)]
-        rows = math.prod(problem.size) if problem.wanted == IMAGE else grid.shape[1]
+        rows = problem.rows if problem.wanted == IMAGE else grid.shape[1] // problem.summed
         return [array.update(shape=(array.shape[0], rows, array.shape[2]), weak_type=False)]
+
+    @property
+    def is_warp(self) -> bool:
+        """Whether each result is one sample of a whole pixel, with no gain."""
+        problem = self.problem
+        return problem.summed == problem.heads == 1 and self.types[0].shape[-1] == len(problem.size)
 
     @property
     def part(self) -> str:
@@ -33,7 +38,7 @@ class Samples(Case[Any]):
     @property
     def shapes(self) -> str:
         grid, array, *_ = self.types
-        image = by(array.shape[0], *self.problem.size, array.shape[-1])
+        image = by(array.shape[0], *self.problem.size, self.problem.heads * array.shape[-1])
         return f"{array.dtype} {image} at {grid.shape[1]} points, {self.problem.method}"
 
     @property
@@ -42,11 +47,12 @@ class Samples(Case[Any]):
         names = "size", "method", "padding_mode", "align_corners", "normalised"
         slots = {"wanted": self.problem.wanted, "of": len(others) + 2, "sharded": not self.site.is_local}
         options = {name: getattr(self.problem, name) for name in names}
+        options |= {name: n for name in ("summed", "heads") if (n := getattr(self.problem, name)) > 1}
         options |= {"grid": grid.shape, "channels": array.shape[-1]} | slots
         return listed(f"sample {array.dtype} by {grid.dtype}", **options)
 
     def operands(self, draw: Callable[[Any], np.ndarray]) -> list[np.ndarray]:
         """With the points all over the image."""
         grid, *others = super().operands(draw)
-        halves = np.array(self.problem.size[::-1], grid.dtype) / 2
+        halves = np.array((1, *self.problem.size[::-1])[-grid.shape[-1] :], grid.dtype) / 2
         return [(np.tanh(grid) + 1) * halves, *others]

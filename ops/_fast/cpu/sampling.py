@@ -1,7 +1,8 @@
-"""`grid_sample` on a CPU, whose scatter stores all that it adds and pays for every index.
+"""Sampling on a CPU, whose scatter stores all that it adds and pays for every index.
 
 So for the image's gradient, a loop takes the points of all examples in strips that stay in the cache, and a
-point's neighbours along the last axis, which lie side by side, share one index.
+point's neighbours along the last axis, which lie side by side, share one index. Sums of samples go slice
+by slice, since a CPU also stores all that it sums.
 """
 
 import functools
@@ -16,9 +17,9 @@ from ..._core.checks import are_known
 from ..._core.faults import unfused
 from ..._core.masks import keep_real
 from ..._core.methods import Method
-from ..._core.samples import IMAGE, Samples
+from ..._core.samples import IMAGE, RESULT, Samples
 from ...neighbours import Points, Sampling
-from ...sampling import in_slot
+from ...sampling import add_spread, in_slot
 from .. import tiles
 
 STRIP_ELEMENTS, STRIP_POINTS = 1 << 17, 1 << 15
@@ -73,6 +74,26 @@ def _line(sampling: Sampling, number: int, width: int, coordinates: Array) -> tu
     )
 
 
+def _in_slices(case: Samples, grid: Array, *slots: Array) -> Array:
+    """The plain method on a few results of every example at a time, with all their heads."""
+    sampling, (like,) = case.problem, case.result_types(case.problem, *map(jax.typeof, (grid, *slots)))
+    (examples, _, channels), points = slots[0].shape, sampling.summed * sampling.heads
+    count, images = grid.shape[1] // points, int(sampling.wanted != IMAGE)
+
+    def step(tile: tiles.Tile, result: Array) -> Array:
+        own_grid, *others = (tile.get(a, 1, a.shape[1] // count) for a in (grid, *slots[images:]))
+        if sampling.wanted == IMAGE:  # the last slice repeats some points, which as NaN add nothing
+            own_grid = jnp.where(jnp.repeat(tile.fresh, points)[:, None], own_grid, np.nan)
+            return add_spread(sampling, result, own_grid, *others)
+        own = _apart(case, own_grid, slots[0], *others)
+        return tile.put(result, own, 1, sampling.heads if sampling.wanted == RESULT else points)
+
+    result = jnp.zeros(like.shape, grid.dtype if sampling.wanted == IMAGE else like.dtype)
+    return tiles.for_each(count, tiles.TILE_ELEMENTS // (examples * points * channels), step, result).astype(
+        like.dtype
+    )
+
+
 def _apart(case: Samples, *arrays: Array) -> Array:
     """Or a CPU stores the neighbours that two slots share. It would copy an operand with an axis of 1."""
 
@@ -91,7 +112,18 @@ def _squeezed(array: Array) -> Array:
 def _fits_strips(case: Samples) -> bool:
     _, dy, *moves = case.types
     sizes = dy.size, dy.shape[0] * math.prod(case.problem.size) * dy.shape[2]
-    return case.problem.wanted == IMAGE and not moves and are_known(*sizes) and max(sizes) < 1 << 30
+    return (
+        case.is_warp
+        and case.problem.wanted == IMAGE
+        and not moves
+        and are_known(*sizes)
+        and max(sizes) < 1 << 30
+    )
 
 
+def _fits_slices(case: Samples) -> bool:
+    return not case.is_warp and are_known(*(each.size for each in case.types))
+
+
+SLICES = Method("slices", _in_slices, _fits_slices)
 STRIPS, TAPS = Method("strips", _spread_in_strips, _fits_strips), Method("taps", _apart)
