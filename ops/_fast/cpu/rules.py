@@ -26,6 +26,7 @@ from . import (
     pointwise,
     sampling,
     scatter,
+    tiling,
     winograd,
 )
 
@@ -154,8 +155,14 @@ pooling.winners.offer("cpu", [(pools.WINNERS, always)])
 pooling.routed.offer("cpu", [(scatter.METHOD, _has_many_choosers), (pools.ROUTES, always)])
 pooling.weighted_sums.offer("cpu", [(pools.SUMS, lambda pool: not pool.is_global)])
 unfolding.patches_of.offer(
-    "cpu", [(interleaved.METHOD, lambda pool: not pool.stencil.transposed), (pools.PATCHES, always)]
+    "cpu",
+    [
+        (tiling.METHOD, always),
+        (interleaved.METHOD, lambda pool: not pool.stencil.transposed),
+        (pools.PATCHES, always),
+    ],
 )
 warping.sample.offer(
-    "cpu", [(each, lambda case: case.site.is_local) for each in (sampling.STRIPS, sampling.TAPS)]
+    "cpu",
+    [(each, lambda case: case.site.is_local) for each in (sampling.STRIPS, sampling.SLICES, sampling.TAPS)],
 )

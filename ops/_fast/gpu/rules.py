@@ -7,13 +7,14 @@ import math
 import operator
 
 from ... import convolution, moments, patches, pooling
+from ... import sampling as warping
 from ..._core.cases import Layer, Pool
 from ..._core.geometry import Map
 from ..._core.methods import Rule, always, never
 from ..._core.sums import sum_both
 from .. import interleaved, phases, pools
 from ..frame import framed
-from . import cudnn, dilated, disjoint, norms, shifts, spaced, tall
+from . import cudnn, dilated, disjoint, norms, sampling, shifts, spaced, tall
 
 # With more taps to a cell, a fused kernel's narrow loads take longer than filling in the zeros does.
 FEW_TAPS = 4
@@ -69,3 +70,4 @@ pooling.weighted_sums.offer(
     "gpu", [(pools.SUMS, _spreads_without_overlap), (pools.SUMS, pools.lax_has_no_sums)]
 )
 patches.patches_of.offer("gpu", [(interleaved.METHOD, always), (pools.PATCHES, always)])
+warping.sample.offer("gpu", [(sampling.LISTS, lambda case: not case.is_warp)])
