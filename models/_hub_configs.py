@@ -60,8 +60,8 @@ def describe(read: Callable[[str], Config]) -> Description:
 
 def timm_name(name: str) -> str:
     """Translates the name of one of Transformers' tensors, and leaves any other alone."""
-    name = re.sub(r"^classifier\.1\.", "fc.", name.replace("resnet.embedder.embedder.", "layer.0."))
-    name = re.sub(r"^resnet\.encoder\.stages\.(\d+)\.layers", lambda m: f"layer{int(m[1]) + 1}", name)
+    name = re.sub(r"^classifier\.1\.", "fc.", re.sub(r"^(?:resnet\.)?embedder\.embedder\.", "layer.0.", name))
+    name = re.sub(r"^(?:resnet\.)?encoder\.stages\.(\d+)\.layers", lambda m: f"layer{int(m[1]) + 1}", name)
     for theirs, ours, shortcut in (("convolution", "conv", 0), ("normalization", "bn", 1)):
         name = name.replace(f"shortcut.{theirs}", f"downsample.{shortcut}")
         if found := re.search(rf"layer\.(\d+)\.{theirs}", name):
@@ -103,10 +103,11 @@ def _timm(config: Config) -> Description:
 
 
 def _transformers(config: Config, read: Callable[[str], Config]) -> Description:
+    has_no_head = config.get("architectures") in (["ResNetModel"], ["ResNetBackbone"])
     _require(
         config,
         model_type="resnet",
-        architectures=["ResNetForImageClassification"],
+        architectures=config["architectures"] if has_no_head else ["ResNetForImageClassification"],
         hidden_act="relu",
         downsample_in_first_stage=False,
         downsample_in_bottleneck=False,

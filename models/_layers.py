@@ -83,12 +83,12 @@ class Layers:
         weight, bias = self._weight_and_bias(name)
         return ops.conv(x, weight, bias, **_conv_options(x, weight) | options)
 
-    def conv_norm(self, name: str, x: Array, stride: int = 1) -> Array:
+    def conv_norm(self, name: str, x: Array, stride: int = 1, dilation: int = 1) -> Array:
         """A convolution and its batch norm. One that has a bias has had its norm folded in."""
-        if f"{name}.bias" in self.params:
-            return self.conv(name, x, stride=stride)
         weight = self.params[f"{name}.weight"]
-        options = _conv_options(x, weight) | {"stride": stride}
+        options = _conv_options(x, weight, dilation) | {"stride": stride, "dilation": dilation}
+        if f"{name}.bias" in self.params:
+            return self.conv(name, x, **options)
         return self._normalise(norm_after(name), ops.conv_batch_norm, x, weight, **options)
 
     def conv_transpose(self, name: str, x: Array, **options: Any) -> Array:
@@ -138,8 +138,8 @@ def fold_norms(params: Tensors, state: Tensors, transposed: bool = False) -> Ten
     return folded
 
 
-def _conv_options(x: Array, weight: Array) -> dict[str, Any]:
-    padding, groups = [size // 2 for size in weight.shape[2:]], x.shape[-1] // weight.shape[1]
+def _conv_options(x: Array, weight: Array, dilation: int = 1) -> dict[str, Any]:
+    padding, groups = [size // 2 * dilation for size in weight.shape[2:]], x.shape[-1] // weight.shape[1]
     return {"padding": padding, "groups": groups, "layout": "channels_last", "dtype": x.dtype}
 
 

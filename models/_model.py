@@ -54,6 +54,10 @@ def load_model(source: Source, *, value_range: tuple[float, float] | None = None
     is_a_run = preprocess is not None and preprocess.resizing in ("crop", "linear")  # it may be of any ResNet
     if faults and not is_a_run:
         raise ValueError(faults)
+    if kind == "resnet" and not faults and "fc.weight" not in params:
+        raise ValueError(
+            f"{source} is a ResNet with no head, so it predicts nothing: use resnet.load_pretrained"
+        )
     if kind == "dcgan":
         params = {name: x for name, x in params.items() if name.startswith("generator.")}
         input_shape: Shape = params["generator.0.conv.weight"].shape[:1]

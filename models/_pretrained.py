@@ -141,7 +141,8 @@ def _advice(source: Source) -> str:
 
 def _faults(shapes: Mapping[str, Shape], described: _hub_configs.Description) -> str:
     is_folded = "conv1.bias" in shapes and not any(name.endswith("running_mean") for name in shapes)
-    plans = (architecture.plan(is_folded) for architecture in described.architectures(shapes))
+    has_head = any(name.startswith("fc.") for name in shapes)
+    plans = (architecture.plan(is_folded, has_head) for architecture in described.architectures(shapes))
     faults = min((_mismatches(shapes, plan.shapes) for plan in plans), key=len)
     if not faults:
         return ""

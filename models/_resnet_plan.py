@@ -36,7 +36,7 @@ class Architecture:
         hidden = doubling(groups * per_group)
         return Architecture(stem, DEPTHS[depth], doubling(4 * stem[0]), hidden, groups, classes)
 
-    def plan(self, folded: bool = False) -> Plan:
+    def plan(self, folded: bool = False, head: bool = True) -> Plan:
         plan = Plan()
 
         def conv_norm(name: str, *shape: int, scale: float = 1.0) -> None:
@@ -65,7 +65,8 @@ class Architecture:
             if inputs != outputs or stride != 1:
                 conv_norm(f"{name}.downsample.0", outputs, inputs, 1, 1)
             inputs = outputs
-        plan.weight("fc", (self.classes, inputs), std=0.01, bias=self.classes)
+        if head:
+            plan.weight("fc", (self.classes, inputs), std=0.01, bias=self.classes)
         return plan
 
 

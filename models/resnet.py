@@ -3,8 +3,11 @@
 A bottleneck strides in its 3x3 convolution, as theirs do. `apply` reads the architecture off the tensors.
 """
 
+import math
 import os
+import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -85,6 +88,10 @@ def apply(
     >>> logits.shape
     (2, 5)
     """
+    if "fc.weight" not in params:
+        raise ValueError(
+            "these weights have no head (fc.weight): add one with replace_head, or call features"
+        )
     x, state = features(params, state, x, training=training, axis_name=axis_name, mask=mask)
     head = Layers(params, state, training, axis_name, mask)
     return head.dense("fc", at_least_float32(x).mean((1, 2))), state
@@ -96,17 +103,33 @@ def features(
     x: ArrayLike,
     *,
     training: bool,
+    stages: Sequence[int] | None = None,
+    frozen_stages: int | None = None,
+    output_stride: int = 32,
     axis_name: AxisName = None,
     mask: ArrayLike | None = None,
-) -> tuple[Array, Tensors]:
+) -> tuple[Any, Tensors]:
     """`apply` up to the pooling and the head: `(N, H / 32, W / 32, C)`, or `/ 8` with `small_images`.
+
+    `stages=(1, 2, 3, 4)` gives a list of those stages' maps instead, at strides 4 to 32, and runs no later
+    stage. With `frozen_stages=n`, the stem and the first `n` stages use their running statistics, and their
+    gradients are zero. An `output_stride` of 16 or 8 dilates the stages that would stride past it.
 
     >>> params, state = init(jax.random.key(0), 10, num_classes=5, width=4)
     >>> images = np.ones((2, 64, 64, 3), "float32")
     >>> jax.eval_shape(lambda x: features(params, state, x, training=False)[0], images).shape
     (2, 2, 2, 32)
+    >>> options = dict(training=True, stages=(1, 4), frozen_stages=1, output_stride=16)
+    >>> [y.shape for y in jax.eval_shape(lambda x: features(params, state, x, **options)[0], images)]
+    [(2, 16, 16, 4), (2, 4, 4, 32)]
     """
-    layers = Layers(params, state, training, axis_name, mask)
+    depths = _depths(params)
+    _check_backbone(len(depths), stages, frozen_stages, output_stride)
+    frozen = -1 if frozen_stages is None else frozen_stages  # the stem is stage 0
+    params = {
+        name: jax.lax.stop_gradient(w) if _stage_of(name) <= frozen else w for name, w in params.items()
+    }
+    layers = Layers(params, state, frozen < 0 and training, axis_name, mask)
     _, in_channels, stem_size, _ = params["conv1.weight"].shape
     x = layers.input(x, "H", "W", in_channels)
     if stem_size == 3:
@@ -116,23 +139,56 @@ def features(
         x = jax.nn.relu(ops.max_pool(x, 3, stride=2, padding=1, layout="channels_last"))
 
     block = _bottleneck if "layer1.0.conv3.weight" in params else _basic_block
-    stages = Counter(name.partition(".")[0] for name in params if name.endswith(".conv1.weight"))
-    for name, _, stride in block_names([stages[f"layer{i + 1}"] for i in range(len(stages))]):
-        x = block(layers, name, x, stride)
-    return x, layers.state
+    maps, full_stride, dilation = {}, 1 if stem_size == 3 else 4, 1
+    for name, index, stride in block_names(depths[: max(stages)] if stages else depths):
+        layers.training, full_stride = index >= frozen and training, full_stride * stride
+        # A stride that is left out spreads the taps of every later layer.
+        dilations = dilation, (dilation := max(full_stride // output_stride, 1))
+        x = maps[index + 1] = block(layers, name, x, stride if dilation == 1 else 1, dilations)
+    return [maps[stage] for stage in stages] if stages else x, layers.state
 
 
-def _basic_block(layers: Layers, name: str, x: Array, stride: int) -> Array:
-    """Two 3x3 convolutions."""
-    y = jax.nn.relu(layers.conv_norm(f"{name}.conv1", x, stride))
-    y = layers.conv_norm(f"{name}.conv2", y)
+def _depths(params: Tensors) -> list[int]:
+    """The number of blocks in each stage."""
+    counts = Counter(
+        _stage_of(name) for name in params if re.fullmatch(r"layer\d+\.\d+\.conv1\.weight", name)
+    )
+    return [counts[stage + 1] for stage in range(len(counts))]
+
+
+def _stage_of(name: str) -> float:
+    """The stem's is 0. A tensor that is no part of the backbone comes after every stage."""
+    if found := re.match(r"layer(\d+)\.", name):
+        return int(found[1])
+    return 0 if name.startswith(("conv1.", "bn1.")) else math.inf
+
+
+def _check_backbone(count: int, stages: Any, frozen_stages: Any, output_stride: Any) -> None:
+    def is_among(value: Any, allowed: Sequence[int]) -> bool:
+        return isinstance(value, int | np.integer) and not isinstance(value, bool) and value in allowed
+
+    is_list = isinstance(stages, Sequence) and len(stages) > 0
+    if stages is not None and not (is_list and all(is_among(each, range(1, count + 1)) for each in stages)):
+        raise ValueError(f"stages must be a static list or tuple of ints from 1 to {count}, not {stages!r}")
+    if frozen_stages is not None and not is_among(frozen_stages, range(count + 1)):
+        raise ValueError(
+            f"frozen_stages must be None or a static int from 0, the stem alone, to {count}, not {frozen_stages!r}"
+        )
+    if not is_among(output_stride, (8, 16, 32)):
+        raise ValueError(f"output_stride must be a static 8, 16 or 32, not {output_stride!r}")
+
+
+def _basic_block(layers: Layers, name: str, x: Array, stride: int, dilations: tuple[int, int]) -> Array:
+    """Two 3x3 convolutions. `dilations` hold up to the stride, and after it."""
+    y = jax.nn.relu(layers.conv_norm(f"{name}.conv1", x, stride, dilations[0]))
+    y = layers.conv_norm(f"{name}.conv2", y, 1, dilations[1])
     return jax.nn.relu(_shortcut(layers, name, x, stride) + y)
 
 
-def _bottleneck(layers: Layers, name: str, x: Array, stride: int) -> Array:
+def _bottleneck(layers: Layers, name: str, x: Array, stride: int, dilations: tuple[int, int]) -> Array:
     """A 1x1 convolution that narrows, a 3x3 one, and a 1x1 one that widens again."""
     y = jax.nn.relu(layers.conv_norm(f"{name}.conv1", x))
-    y = jax.nn.relu(layers.conv_norm(f"{name}.conv2", y, stride))
+    y = jax.nn.relu(layers.conv_norm(f"{name}.conv2", y, stride, dilations[0]))
     y = layers.conv_norm(f"{name}.conv3", y)
     return jax.nn.relu(_shortcut(layers, name, x, stride) + y)
 
@@ -149,6 +205,7 @@ def load_pretrained(source: str | os.PathLike[str]) -> tuple[Tensors, Tensors]:
     A hub name looks like `"timm/resnet18.a1_in1k"` or `"microsoft/resnet-50"`. A `config.json` that describes
     another network is refused by name. If the tensors are not those of the ResNet that it describes, or
     without one of any that `init` makes, the `ValueError` lists those missing, misshapen or unexpected.
+    Weights that have no head load too, for `features` or `replace_head`.
 
     >>> import tempfile
     >>> from handgrad.models import save_weights
@@ -195,8 +252,9 @@ def replace_head(key: Array, params: Tensors, num_classes: int) -> Tensors:
     (2, 32)
     """
     require_positive(num_classes=num_classes)
-    plan = Plan()
-    plan.weight("fc", (num_classes, params["fc.weight"].shape[1]), std=0.01, bias=num_classes)
+    plan, last = Plan(), f"layer{len(_depths(params))}.0"
+    channels = params.get(f"{last}.conv3.weight", params[f"{last}.conv2.weight"]).shape[0]
+    plan.weight("fc", (num_classes, channels), std=0.01, bias=num_classes)
     return params | plan.draw(key)[0]
 
 
