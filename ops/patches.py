@@ -16,8 +16,10 @@ from ._core.checks import Ints, IntsLike
 from ._core.choice import current_choice
 from ._core.declare import Operator
 from ._core.images import parse_images, run
+from ._core.layout import Layout
 from ._core.pool_axes import Listed, Sliding
 from ._core.runs import Stencil
+from ._core.sharding import spec_of
 from ._core.window import PaddingLike, Window
 from .pooling import sum_runs
 
@@ -94,7 +96,7 @@ def fold(
             f"patches must have spatial size {windows} and a multiple of {taps} channels for output_size "
             f"{output_size!r} and window {window!r}, got shape {patches.shape} as {layout!r}: {hint}"
         )
-    return run(patches_of, Stencil(axes, current_choice(), "fold", transposed=True), order, patches)
+    return _fold(axes, order, patches)
 
 
 def pixel_shuffle(x: ArrayLike, factor: IntsLike, *, layout: str = "channels_first") -> Array:
@@ -121,7 +123,7 @@ def pixel_shuffle(x: ArrayLike, factor: IntsLike, *, layout: str = "channels_fir
             f"{x.shape} as {layout!r}"
         )
     axes = _axes(tuple(n * f for n, f in zip(size, factors)), factors, factors, 0, 1)
-    return run(patches_of, Stencil(axes, current_choice(), "fold", transposed=True), order, x)
+    return _fold(axes, order, x)
 
 
 def pixel_unshuffle(x: ArrayLike, factor: IntsLike, *, layout: str = "channels_first") -> Array:
@@ -137,6 +139,16 @@ def pixel_unshuffle(x: ArrayLike, factor: IntsLike, *, layout: str = "channels_f
     if any(n % f for n, f in zip(size, factors)):
         raise ValueError(f"factor {factors} must divide x's spatial size, got {size}: pad or crop x first")
     return unfold(x, factors, stride=factors, layout=layout)
+
+
+def _fold(axes: tuple[Listed, ...], layout: Layout, patches: Array) -> Array:
+    """Channels that an Explicit mesh splits in the middle of a window are gathered first."""
+    sharding, taps = jax.typeof(patches).sharding, math.prod(axis.windows.kernel for axis in axes)
+    spec, channel_axis = list(spec_of(patches)), layout.channel_axis(patches.ndim)
+    if spec[channel_axis] and sharding.shard_shape(patches.shape)[channel_axis] % taps:
+        spec[channel_axis] = None
+        patches = jax.sharding.reshard(patches, sharding.update(spec=jax.P(*spec)))
+    return run(patches_of, Stencil(axes, current_choice(), "fold", transposed=True), layout, patches)
 
 
 def _axes(size: Ints, window: Any, stride: Any, padding: Any, dilation: Any) -> tuple[Listed, ...]:

@@ -109,7 +109,7 @@ def roi_align(
 def _run(bins: Bins, layout: Layout, x: Array, boxes: Array) -> Array:
     def compute(x: Array, boxes: Array) -> Array:
         x, boxes = layout.to_canonical(x), boxes if layout.batched else boxes[None]
-        corners = boxes.astype(checks.wide_dtype(x, boxes)) * bins.scale - bins.aligned / 2
+        corners = (boxes.astype(checks.wide_dtype(x, boxes)) * bins.scale - bins.aligned / 2).clip(-FAR, FAR)
         starts, lengths = corners[..., :2], corners[..., 2:] - corners[..., :2]
         lengths = lengths if bins.aligned else jnp.where(lengths < 1, 1, lengths)
         y = (_fixed if bins.samples else _adaptive)(bins, x, starts, lengths)
@@ -120,9 +120,11 @@ def _run(bins: Bins, layout: Layout, x: Array, boxes: Array) -> Array:
     return on_points(compute, layout, x, boxes, x.ndim + 1, channel_axis)
 
 
-def _places(start: Array, length: Array, number: ArrayLike, total: Array) -> Array:
-    """Divides last, and by no constant, whose reciprocal would round: a sample on the margin stays on it."""
-    return start + length * (number + 0.5) / faults.settled(total)
+def _places(start: Array, length: Array, number: ArrayLike, total: ArrayLike) -> Array:
+    """XLA divides by a rounded reciprocal, so it gets the fraction alone: a sample on the margin stays on it."""
+    scaled = start * total + length * (number + 0.5)
+    whole = faults.settled(jnp.round(lax.stop_gradient(scaled / total)))
+    return whole + (scaled - whole * total) / total
 
 
 def _fixed(bins: Bins, x: Array, starts: Array, lengths: Array) -> Array:
@@ -130,7 +132,7 @@ def _fixed(bins: Bins, x: Array, starts: Array, lengths: Array) -> Array:
     n = bins.samples or 1
     row, column, down, across = np.indices((*bins.size, n, n), starts.dtype).reshape(4, 1, 1, -1)
     numbers = np.stack([column * n + across, row * n + down], -1)
-    totals = n * jnp.array([[[bins.size[::-1]]]], starts.dtype)
+    totals = n * np.array([[[bins.size[::-1]]]], starts.dtype)
     places = lax.collapse(_places(starts[:, :, None], lengths[:, :, None], numbers, totals), 1, 3)
     grid = jnp.concatenate([jnp.full_like(places[..., :1], 1 / n**2), places], -1)
     return sample(bins.sampling(x.shape[1:3], n**2), faults.settled(grid), lax.collapse(x, 1, 3))
@@ -156,9 +158,7 @@ def _adaptive(bins: Bins, x: Array, starts: Array, lengths: Array) -> Array:
 
 def _bin_weights(bins: Bins, pixels: int, count: int, start: Array, length: Array) -> Array:
     """Along one axis, `(N, K, count, pixels)`: the weight of each pixel in each bin's average."""
-    start, length = (
-        faults.settled(jnp.nan_to_num(a).clip(-FAR, FAR))[..., None, None] for a in (start, length)
-    )
+    start, length = (faults.settled(jnp.nan_to_num(a))[..., None, None] for a in (start, length))
     # That is ceil(length / count), however the division rounds.
     samples = jnp.ceil((jnp.ceil(length) - 0.5) / count)
     n, p = jnp.maximum(samples, 1), lax.broadcasted_iota(start.dtype, (1, 1, count, 1), 2)

@@ -85,6 +85,15 @@ def test_the_call_that_equals_map_coordinates(mode, options):
     )
 
 
+@pytest.mark.parametrize("out", [(), (12,), (2, 3, 2)])
+def test_a_grid_has_any_number_of_axes(out):
+    x, grid, dy = normal(0, (2, 3, 4, 5), (2, *out, 2), (2, 3, *out), dtype="float32")
+    expected = reference.grid_sample(*(array.astype(float) for array in (x, grid, dy)))
+    assert_close(value_and_grads(ops.grid_sample, [x, grid], dy), expected, 1e-5)
+    found = ops.grid_sample(np.moveaxis(x[0], 0, -1), grid[0], layout="HWC")
+    assert_close(found, np.moveaxis(expected[0][0], 0, -1), 1e-5)
+
+
 def test_cubic_volumes(x64):
     x, grid, dy = normal(0, (1, 2, 4, 5, 3), (1, 2, 3, 4, 3), (1, 2, 2, 3, 4))
     found = value_and_grads(functools.partial(ops.grid_sample, method="cubic"), [x, grid], dy)

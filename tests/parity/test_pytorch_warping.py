@@ -90,3 +90,27 @@ def test_max_unpool(rank):
         lambda x: unpool(*pool(x, 2, return_indices=True), 2, output_size=x.shape[2:]),
         x,
     )
+
+
+def test_deformable_attention(rng):
+    def theirs(points, weights, *values):
+        total = 0
+        for x, grid, gains in zip(values, points.unbind(3), weights.unbind(3)):
+            images, grids = x.permute(0, 3, 4, 1, 2).flatten(0, 1), grid.transpose(1, 2).flatten(0, 1)
+            samples = F.grid_sample(images, 2 * grids - 1, align_corners=False).unflatten(0, (2, 3))
+            total = total + torch.einsum("nhdqp,nqhp->nqhd", samples, gains)
+        return total
+
+    assert_same(
+        lambda points, weights, *values: ops.deformable_attention(values, points, weights),
+        theirs,
+        rng.integers(-8, 41, (2, 30, 3, 2, 4, 2)) / 32,
+        *normal(0, (2, 30, 3, 2, 4), (2, 8, 16, 3, 5), (2, 4, 1, 3, 5)),
+    )
+
+
+@pytest.mark.parametrize("name", ["pixel_shuffle", "pixel_unshuffle"])
+def test_the_shuffles(name):
+    assert_same(
+        lambda x: getattr(ops, name)(x, 3), lambda x: getattr(F, name)(x, 3), *normal(0, (2, 18, 6, 9))
+    )

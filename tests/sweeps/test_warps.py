@@ -1,4 +1,4 @@
-"""Every method, on drawn samplings, unfoldings and unpoolings, against the reference."""
+"""Every method, on drawn samplings, regions, deformable layers, unfoldings and unpoolings, against the reference."""
 
 import functools
 
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import reference
+import reference_detection
 from every_method import assert_within, each_way, log_uniform, whole_numbers
 from handgrad import ops
 
@@ -31,14 +32,14 @@ WINDOWS = {
 }
 
 
-def check(function, arrays, dy, expected, rounding, message):
+def check(function, arrays, dy, expected, rounding, message, forcing=True):
     """The value and the gradients, and the forward derivative by its product with dy."""
 
     def run(dy, *arrays):
         y, pullback = jax.vjp(function, *arrays)
         return y, *pullback(dy), jax.jvp(function, arrays, arrays)[1]
 
-    for way, program in each_way(run, dy, *arrays, platforms=["cpu", "gpu"]):
+    for way, program in each_way(run, dy, *arrays, platforms=["cpu", "gpu"], forcing=forcing):
         *found, pushed = program(dy, *arrays)
         for array, wanted in zip(found, expected, strict=True):
             assert_within(array, wanted, rounding * np.abs(wanted).max(initial=1), f"{message}, {way}")
@@ -120,3 +121,105 @@ def test_indices_and_max_unpool(rank, number, rng):
     for way, program in each_way(run, x, dx, platforms=["cpu", "gpu"]):
         for found, wanted in zip(program(x, dx), (y, indices, *reference.max_unpool(y, indices, dx))):
             np.testing.assert_array_equal(found, wanted, way)
+
+
+def check_against(oracle, function, arrays, places, rng, message, forcing=True):
+    """Half the cotangents follow the result. The arrays whose numbers are in `places` stay in float32."""
+    dy = whole_numbers(rng, jax.eval_shape(function, *arrays).shape)
+    dy += rng.integers(2) * np.sign(oracle(*arrays, dy)[0])
+    dtype, rounding = [("float32", 1e-5), ("bfloat16", 2**-6)][int(rng.random() < 0.25)]
+    narrow = [a.astype(jnp.dtype("float32" if n in places else dtype)) for n, a in enumerate(arrays)]
+    shapes = [array.shape for array in arrays]
+    check(
+        function,
+        narrow,
+        dy.astype(jnp.dtype(dtype)),
+        oracle(*arrays, dy),
+        rounding,
+        f"{shapes}, {message}, {dtype}",
+        forcing,
+    )
+
+
+@pytest.mark.drawn
+@pytest.mark.parametrize("name", ["wide", "narrow", "adaptive"])
+def test_roi_align(name, number, rng):
+    """Boxes are empty, reversed, outside or larger than the image, and many samples lie on a pixel or the margin."""
+    channels, count, size = (
+        (256, rng.integers(20, 40), [7, 7])
+        if name == "wide"
+        else (log_uniform(rng, 1, 9), 30, log_uniform(rng, 1, 7, 2))
+    )
+    x = whole_numbers(
+        rng, (log_uniform(rng, 2, 3), channels, *log_uniform(rng, 1 + 19 * (name == "wide"), 40, 2))
+    )
+    options = {"aligned": bool(rng.integers(2)), "spatial_scale": float(rng.choice([1, 1 / 4]))}
+    options["sampling_ratio"] = {"wide": 2, "narrow": log_uniform(rng, 1, 4), "adaptive": None}[name]
+    starts = np.round(rng.uniform(-0.5, 1.2, (len(x), count, 2)) * x.shape[:1:-1] * 2) / 2
+    lengths = rng.choice([-1, 0, 0.125, 0.5, 1, 2, 3, 4, 9], starts.shape) * size[::-1]
+    boxes = np.concatenate([starts, starts + lengths], -1) / options["spatial_scale"]
+    pool = functools.partial(ops.roi_align, output_size=size, **options)
+    check_against(
+        functools.partial(reference_detection.roi_align, **options), pool, [x, boxes], [1], rng, options
+    )
+
+
+@pytest.mark.drawn
+@pytest.mark.parametrize(("rank", "width"), [(1, 3), (2, 2), (2, 64), (3, 1)])
+def test_deform_conv(rank, width, number, rng):
+    """A third of the offsets are zero, as at the start of training."""
+    groups, sets = (1, 1) if width > 9 else rng.integers(1, 4, 2).tolist()
+    size = log_uniform(rng, *[(20, 200), (24, 32), (5, 8)][rank - 1], rank)
+    kernel, stride, dilation = (
+        [[3, 3], [1, 1], [1, 1]] if width > 9 else rng.integers(1, [[4], [3], [3]], (3, rank)).tolist()
+    )
+    options = {
+        "stride": stride,
+        "padding": rng.integers(0, 3, (rank, 2)).tolist(),
+        "dilation": dilation,
+        "groups": groups,
+    }
+    x = whole_numbers(rng, (2, groups * sets * width, *size))
+    w, bias = (whole_numbers(rng, shape) for shape in ((groups * 4, sets * width, *kernel), groups * 4))
+    out = jax.eval_shape(functools.partial(ops.conv, **options), x, w).shape[2:]
+    mask = whole_numbers(rng, (2, sets * np.prod(kernel), *out)) / 2
+    shape = 2, rank * mask.shape[1], *out
+    offset = rng.integers(-12, 13, shape) * rng.choice([0, 1 / 4, 1], shape)
+    check_against(
+        functools.partial(reference_detection.deform_conv, **options),
+        lambda *arrays: ops.deform_conv(*arrays[:4], mask=arrays[4], **options),
+        [x, offset, w, bias, mask],
+        [1],
+        rng,
+        options,
+        forcing=False,  # which would go through every method of the convolution
+    )
+
+
+@pytest.mark.drawn
+@pytest.mark.parametrize("name", ["decoder", "odd"])
+def test_deformable_attention(name, number, rng):
+    queries, heads, levels, count, channels = (
+        (901, 8, 2, 4, 32) if name == "decoder" else log_uniform(rng, 1, 5, 5)
+    )
+    values = [whole_numbers(rng, (2, *log_uniform(rng, 1, 40, 2), heads, channels)) for _ in range(levels)]
+    weights = whole_numbers(rng, (2, queries, heads, levels, count)) / 4
+    points = rng.integers(-16, 81, (*weights.shape, 2)) / 64
+    check_against(
+        reference_detection.deformable_attention,
+        lambda points, weights, *values: ops.deformable_attention(values, points, weights),
+        [points, weights, *values],
+        [0],
+        rng,
+        name,
+    )
+
+
+@pytest.mark.drawn
+def test_the_shuffles(number, rng):
+    factors = log_uniform(rng, 1, 4, rng.integers(1, 4))
+    shape = 2, log_uniform(rng, 1, 9) * np.prod(factors), *log_uniform(rng, 1, 12, len(factors))
+    x, dx = whole_numbers(rng, (2, *shape))
+    y, dy = (reference_detection.pixel_shuffle(array, factors) for array in (x, dx))
+    check(functools.partial(ops.pixel_shuffle, factor=factors), [x], dy, [y, dx], 0, f"{shape}, {factors}")
+    check(functools.partial(ops.pixel_unshuffle, factor=factors), [y], dx, [x, dy], 0, f"{shape}, {factors}")
