@@ -10,10 +10,12 @@ from .affine import affine_grid
 from .causal import causal_conv
 from .conv_norm import conv_batch_norm, fold_batch_norm
 from .convolution import conv, conv_transpose, conv_weight_grad
+from .deformable import deform_conv, deformable_attention
 from .losses import binary_cross_entropy, binary_cross_entropy_with_logits
 from .normalisation import BatchNormStats, batch_norm, group_norm, instance_norm, sync_batch_norm
-from .patches import fold, unfold
+from .patches import fold, pixel_shuffle, pixel_unshuffle, unfold
 from .pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
+from .regions import roi_align
 from .resizing import resize
 from .sampling import grid_sample
 from .unpooling import max_unpool
@@ -34,6 +36,8 @@ __all__ = [
     "conv_general_dilated",
     "conv_transpose",
     "conv_weight_grad",
+    "deform_conv",
+    "deformable_attention",
     "explain",
     "fold",
     "fold_batch_norm",
@@ -43,7 +47,10 @@ __all__ = [
     "max_pool",
     "max_unpool",
     "methods",
+    "pixel_shuffle",
+    "pixel_unshuffle",
     "resize",
+    "roi_align",
     "sync_batch_norm",
     "tune",
     "unfold",

@@ -198,6 +198,53 @@ class Program:
             transformed, (2, 3), size=self.size, moves=self.one_of(False, True), **self._sampling()
         )
 
+    def pool_regions(self):
+        """Two boxes, side by side. If they do not move, their samples lie where pixels meet."""
+
+        def pooled(x, change, size, moves, layout, **options):
+            change = change / 4 if moves else lax.stop_gradient(change) * 0
+            height, width = size
+            corners = np.float32([[0, 0, width, height], [1, 1, width + 1, height + 1]]) + change
+            boxes = jnp.zeros_like(x[:, 0, :1, :1]) + corners[None] / 0.3
+            y = ops.roi_align(x, boxes, size, aligned=True, spatial_scale=0.3, layout=layout, **options)
+            return y[:, 0] - y[:, 1] / 2
+
+        ratio = self.one_of(1, 2, None)
+        # An adaptive count jumps where a side is a multiple of the bins.
+        moves = not ratio or self.one_of(False, True)
+        self.add_operator(pooled, (2, 4), size=self.size, moves=moves, sampling_ratio=ratio)
+
+    def convolve_deformably(self):
+        def deformed(x, weight, predictor, moves, layout):
+            options = {"padding": 1, "layout": layout}
+            predicted = ops.conv(jnp.tanh(x), predictor, layout=layout)
+            offset, mask = jnp.split(predicted, [18], layout.index("C"))
+            offset = offset if moves else lax.stop_gradient(offset) * 0
+            return ops.deform_conv(x, offset, weight, mask=jax.nn.sigmoid(mask), **options)
+
+        weights = (self.channels, self.channels, 3, 3), (27, self.channels, 1, 1)
+        self.add_operator(deformed, *weights, moves=self.one_of(False, True))
+
+    def attend(self):
+        """Each pixel asks two levels, near its own centre."""
+
+        def attended(x, moves, gains, size, layout):
+            image = jnp.moveaxis(x, layout.index("C"), -1)
+            centres = (np.indices(size, np.float32).reshape(2, -1).T[:, ::-1] + 0.5) / np.float32(size[::-1])
+            zeros = jnp.zeros_like(lax.collapse(image, 1, 3)[..., :1, None, None])
+            points = zeros[..., None] + (centres[:, None, None, None] + moves[None, None] / 8)[None]
+            levels = [image[:, :, :, None], image[:, ::2, ::2, None]]
+            y = ops.deformable_attention(levels, points, zeros + gains[None, None, None])
+            return jnp.moveaxis(y[:, :, 0].reshape(image.shape), -1, layout.index("C"))
+
+        self.add_operator(attended, (2, 3, 2), (2, 3), size=self.size)
+
+    def shuffle(self):
+        if self.channels % 4 == 0 and max(self.size) <= 16:
+            self.add_operator(ops.pixel_shuffle, factor=2)
+        elif self.channels <= 16 and not any(n % 2 for n in self.size):
+            self.add_operator(ops.pixel_unshuffle, factor=2)
+
     def _sampling(self):
         return {
             "method": self.one_of("linear", "linear", "cubic"),
@@ -260,6 +307,10 @@ KINDS = {
     Program.resize: 1,
     Program.warp: 3,
     Program.warp_affinely: 1,
+    Program.pool_regions: 1,
+    Program.convolve_deformably: 1,
+    Program.attend: 1,
+    Program.shuffle: 1,
     Program.skip: 4,
     Program.stage: 4,
     Program.pyramid: 1,

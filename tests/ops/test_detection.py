@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-import reference_detection as reference
+import reference
 from handgrad import ops
 from handgrad.ops._core.choice import Choice, use
 from support import assert_close, lowered, normal, value_and_grads

@@ -38,6 +38,18 @@ affine = functools.partial(ops.affine_grid, theta=ones(2, 2, 3), size=(5, 6))
 unfold = functools.partial(ops.unfold, x=ones(2, 4, 8, 8), window=3)
 refold = functools.partial(ops.fold, patches=ones(2, 18, 6, 6), output_size=8, window=3)
 unpool = functools.partial(ops.max_unpool, y=ones(2, 4, 3), indices=ones(2, 4, 3, dtype=int), output_size=6)
+shuffle = functools.partial(ops.pixel_shuffle, x=ones(2, 4, 8, 8), factor=2)
+unshuffle = functools.partial(ops.pixel_unshuffle, x=ones(2, 4, 8, 8), factor=2)
+roi = functools.partial(
+    ops.roi_align, x=ones(2, 4, 8, 8), boxes=ones(2, 5, 4), output_size=2, aligned=True, sampling_ratio=2
+)
+deform = functools.partial(
+    ops.deform_conv, x=ones(2, 4, 8, 8), offset=ones(2, 18, 6, 6), weight=ones(6, 4, 3, 3)
+)
+LEVEL = ones(2, 4, 5, 3, 8)
+attend = functools.partial(
+    ops.deformable_attention, values=[LEVEL], points=ones(2, 7, 3, 1, 4, 2), weights=ones(2, 7, 3, 1, 4)
+)
 
 
 def mapped_sync(**options):
@@ -197,9 +209,9 @@ REFUSALS = [
     (resize, {"size": 4, "align_corners": True}, ValueError, "align_corners=True needs method 'linear'"),
     (resize, {"size": 4, "antialias": True}, ValueError, "antialias=True needs method 'linear'"),
     (resize, {"x": ones(2, 4, 8, dtype=int), "size": 4, "method": "linear"}, TypeError, "floating-point"),
-    (sample, {"grid": ones(2, 2, 5, 6)}, ValueError, "grid must have shape (2, H, W, 2) … coordinates last"),
-    (sample, {"grid": ones(1, 5, 6, 2)}, ValueError, "grid must have shape (2, H, W, 2) … got (1, 5, 6, 2)"),
-    (sample, {"grid": ones(2, 5, 2)}, ValueError, "grid must have shape (2, H, W, 2)"),
+    (sample, {"grid": ones(2, 2, 5, 6)}, ValueError, "grid must have shape (2, ..., 2) … coordinates last"),
+    (sample, {"grid": ones(1, 5, 6, 2)}, ValueError, "grid must have shape (2, ..., 2) … got (1, 5, 6, 2)"),
+    (sample, {"grid": ones(2)}, ValueError, "grid must have shape (2, ..., 2)"),
     (sample, {"x": ones(2, 4, 8, 8, dtype="uint8")}, TypeError, "x must be floating-point"),
     (sample, {"padding_mode": "circular"}, ValueError, "padding_mode must be one of 'zeros', 'border'"),
     (sample, {"method": "area"}, ValueError, "method must be one of 'nearest'"),
@@ -215,6 +227,40 @@ REFUSALS = [
         ValueError,
         "patches must be an image of windows",
     ),
+    (shuffle, {"factor": 3}, ValueError, "x must have a multiple of 9 channels"),
+    (shuffle, {"factor": 0}, ValueError, "factor must be at least 1"),
+    (unshuffle, {"factor": 3}, ValueError, "factor (3, 3) must divide x's spatial size, got (8, 8)"),
+    (roi, {"x": ones(4, 8, 8)}, ValueError, "x must have 2 spatial axes … 'CHW'"),
+    (roi, {"x": ones(2, 4, 8, 8, dtype=int)}, TypeError, "x must be floating-point"),
+    (roi, {"boxes": ones(5, 5)}, ValueError, "boxes must have shape (2, K, 4) … no column for its number"),
+    (roi, {"boxes": ones(1, 5, 4)}, ValueError, "boxes must have shape (2, K, 4) … got (1, 5, 4)"),
+    (roi, {"boxes": [ones(1, 4), ones(3, 4)]}, TypeError, "boxes must be a numeric array, got list"),
+    (roi, {"sampling_ratio": -1}, ValueError, "sampling_ratio must be at least 1, or None to adapt"),
+    (roi, {"sampling_ratio": 2.0}, TypeError, "sampling_ratio must be an int"),
+    (roi, {"spatial_scale": 0}, ValueError, "spatial_scale must be positive and finite"),
+    (roi, {"spatial_scale": (1, 1)}, ValueError, "spatial_scale must be a scalar"),
+    (roi, {"aligned": None}, TypeError, "aligned must be True or False"),
+    (
+        deform,
+        {"offset": ones(2, 18, 8, 8)},
+        ValueError,
+        "offset must have shape (2, 18, 6, 6) … the result's size",
+    ),
+    (deform, {"offset": ones(2, 6, 6, 18)}, ValueError, "offset must have shape … laid out as x is"),
+    (deform, {"offset": ones(2, 54, 6, 6)}, ValueError, "a G that divides x's 4"),
+    (deform, {"mask": ones(2, 18, 6, 6)}, ValueError, "mask must have shape (2, 9, 6, 6)"),
+    (deform, {"weight": ones(6, 2, 3, 3)}, ValueError, "a grouped convolution needs groups=2"),
+    (deform, {"x": ones(2, 4, 8, 8, dtype="complex64")}, TypeError, "deform_conv takes real numbers only"),
+    (attend, {"values": ones(2, 20, 3, 8)}, TypeError, "values must be a list … split a flat array by level"),
+    (attend, {"values": [LEVEL, LEVEL[..., :4]]}, ValueError, "values must each be (N, H, W, heads, D)"),
+    (
+        attend,
+        {"values": [LEVEL[:, :0]]},
+        ValueError,
+        "values must have an H, W and heads that are at least 1",
+    ),
+    (attend, {"values": [LEVEL] * 2}, ValueError, "points must have shape (2, Q, 3, 2, P, 2)"),
+    (attend, {"weights": ones(2, 7, 3, 4)}, ValueError, "weights must have shape (2, 7, 3, 1, 4)"),
     (unpool, {"indices": ones(2, 4, 3)}, TypeError, "indices must be integers, got float32"),
     (unpool, {"indices": ones(2, 3, 4, dtype=int)}, ValueError, "indices must have y's shape (2, 4, 3)"),
     (unpool, {"output_size": 1}, ValueError, "indices must name cells of output_size (1,), got 1 to 1"),

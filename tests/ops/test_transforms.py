@@ -96,6 +96,50 @@ def plain_unpool(x, w):
     return placed * jnp.array([1.0, 2, 2, 1])[None, :, None]
 
 
+def hats(places, size):
+    """Each pixel's weight at each place."""
+    return jnp.maximum(
+        1 - jnp.abs(places[..., None] - lax.broadcast_to_rank(jnp.arange(float(size)), places.ndim + 1)), 0
+    )
+
+
+def box_of(w):
+    """Its sides stay between 2 and 3 pixels, so the adaptive count is 3."""
+    return jnp.array([0.8, 0.7, 3.3, 3.1]) + jnp.tanh(w) / 10
+
+
+def shuffled_regions(x, w):
+    image = ops.pixel_shuffle(ops.pixel_unshuffle(x, (2, 1), **LAST), (2, 2), **LAST)
+    boxes = jnp.broadcast_to(box_of(w), (x.shape[0], 1, 4))
+    return sum(ops.roi_align(image, boxes, 1, aligned=True, sampling_ratio=n, **LAST) for n in (2, None))
+
+
+def plain_regions(x, w):
+    image, (x1, y1, x2, y2) = (
+        x.reshape(len(x), 2, 2, 2, 2).transpose(0, 1, 4, 3, 2).reshape(-1, 4, 4),
+        box_of(w) - 0.5,
+    )
+
+    def mean(start, end, n):
+        return hats(start + (end - start) * (jnp.arange(n + 0.0) + 0.5) / n, 4).mean(0)
+
+    return sum(mean(y1, y2, n) @ image @ mean(x1, x2, n) for n in (2, 3)).reshape(-1, 1, 1, 1, 1)
+
+
+def deformed(x, w):
+    """Every array of both layers depends on the arguments. Each of two channels is a head."""
+    y = ops.deform_conv(x, x[:, 1:], w, w[0, 0], mask=x[:, :3], kernel_layout="LIO", **LAST)
+    points = jnp.stack([0.5 + y / 4, 0.5 + jnp.sin(y) / 4], -1)[:, None, :, None].swapaxes(2, 4)
+    return ops.deformable_attention([x[:, None, :, :, None]], points, jnp.cos(points[..., 0]))
+
+
+def plain_deformed(x, w):
+    reads = hats(jnp.array([[[0.0, 1], [1, 2], [2, 3]]]) + x[:, 1:], 4)
+    y = jnp.einsum("npkq,nqi,npk,kio->npo", reads, x, x[:, :3], w) + w[:1, :1]
+    gains = jnp.cos(0.5 + y / 4) * hats(jnp.sin(y) / 4, 1)[..., 0]
+    return jnp.einsum("nphq,nqh,nph->nh", hats(1.5 + y, 4), x, gains)[:, None, :, None]
+
+
 def packed_with_state(x, w):
     """The rows are alike in their ids and lengths, so that the batch may be symbolic."""
     ids, lengths = jnp.broadcast_to(jnp.array([0, 0, 1, 1, 1, 1]), x.shape[:2]), jnp.full(x.shape[0], 5)
@@ -142,6 +186,8 @@ OPERATORS = {
     ),
     "pools and resize": Operator(pools_and_resize, plain_pools, ((4, 4, 2), (2,))),
     "affine_grid, grid_sample": Operator(warp, plain_warp, ((4, 4, 2), (1, 2))),
+    "shuffles, roi_align": Operator(shuffled_regions, plain_regions, ((4, 4, 2, 2), (4,))),
+    "deform_conv, deformable_attention": Operator(deformed, plain_deformed, ((4, 4, 2), (2, 2, 2))),
     "max_unpool, unfold, fold": Operator(unpool_and_refold, plain_unpool, ((4, 4, 2), (2,))),
     "conv_batch_norm": Operator(
         lambda x, w: ops.conv_batch_norm(

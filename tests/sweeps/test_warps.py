@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import reference
-import reference_detection
 from every_method import assert_within, each_way, log_uniform, whole_numbers
 from handgrad import ops
 
@@ -159,9 +158,7 @@ def test_roi_align(name, number, rng):
     lengths = rng.choice([-1, 0, 0.125, 0.5, 1, 2, 3, 4, 9], starts.shape) * size[::-1]
     boxes = np.concatenate([starts, starts + lengths], -1) / options["spatial_scale"]
     pool = functools.partial(ops.roi_align, output_size=size, **options)
-    check_against(
-        functools.partial(reference_detection.roi_align, **options), pool, [x, boxes], [1], rng, options
-    )
+    check_against(functools.partial(reference.roi_align, **options), pool, [x, boxes], [1], rng, options)
 
 
 @pytest.mark.drawn
@@ -186,7 +183,7 @@ def test_deform_conv(rank, width, number, rng):
     shape = 2, rank * mask.shape[1], *out
     offset = rng.integers(-12, 13, shape) * rng.choice([0, 1 / 4, 1], shape)
     check_against(
-        functools.partial(reference_detection.deform_conv, **options),
+        functools.partial(reference.deform_conv, **options),
         lambda *arrays: ops.deform_conv(*arrays[:4], mask=arrays[4], **options),
         [x, offset, w, bias, mask],
         [1],
@@ -206,7 +203,7 @@ def test_deformable_attention(name, number, rng):
     weights = whole_numbers(rng, (2, queries, heads, levels, count)) / 4
     points = rng.integers(-16, 81, (*weights.shape, 2)) / 64
     check_against(
-        reference_detection.deformable_attention,
+        reference.deformable_attention,
         lambda points, weights, *values: ops.deformable_attention(values, points, weights),
         [points, weights, *values],
         [0],
@@ -220,6 +217,6 @@ def test_the_shuffles(number, rng):
     factors = log_uniform(rng, 1, 4, rng.integers(1, 4))
     shape = 2, log_uniform(rng, 1, 9) * np.prod(factors), *log_uniform(rng, 1, 12, len(factors))
     x, dx = whole_numbers(rng, (2, *shape))
-    y, dy = (reference_detection.pixel_shuffle(array, factors) for array in (x, dx))
+    y, dy = (reference.pixel_shuffle(array, factors) for array in (x, dx))
     check(functools.partial(ops.pixel_shuffle, factor=factors), [x], dy, [y, dx], 0, f"{shape}, {factors}")
     check(functools.partial(ops.pixel_unshuffle, factor=factors), [y], dx, [x, dy], 0, f"{shape}, {factors}")
