@@ -108,7 +108,7 @@ def convolving(shape: tuple[int, ...]) -> Use:
 
 
 def attending(queries: int, batch: int = 2, finest: tuple[int, int] = (100, 150)) -> Use:
-    """Four levels, 8 heads of 32 channels and 4 points. Queries go over the image, and look near their place."""
+    """Four levels, 8 heads of 32 channels and 4 points. Queries go down the image, and look nearby."""
     sizes = [tuple(math.ceil(n / 2**level) for n in finest) for level in range(4)]
 
     def arrays() -> list[np.ndarray]:
@@ -202,6 +202,23 @@ def growth() -> None:
         small, large = (Compiled(_step(use.ours), *operands(use)) for use in uses)
         times = race({"small": small, "large": large})
         table.add(name, times["large"] / times["small"], large.scratch_bytes / small.scratch_bytes)
+
+
+def chip_rows(small: bool) -> Iterator[tuple[str, Callable[[], list[float]]]]:
+    """Our time, that of the faster stock program, and their ratio."""
+
+    def times(name: str, use: Use) -> list[float]:
+        ways, arrays = (
+            {"ours": use.ours, "stock": use.stock, "saving": jax.checkpoint(use.stock)},
+            operands(use),
+        )
+        programs = {way: Compiled(_step(function), *arrays) for way, function in ways.items()}
+        check(name, programs["ours"](), programs["stock"](), 2e-2)
+        ours, *stock = race(programs).values()
+        return [ours, min(stock), ours / min(stock)]
+
+    for name, use in ({"tiny roi_align": pooling((1, 30, 30, 2), 2)} if small else USES).items():
+        yield name, functools.partial(times, name, use)
 
 
 def compiled(counts_of: Callable[..., Any]) -> Iterator[tuple[str, Any, list[Any]]]:

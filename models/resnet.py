@@ -172,7 +172,7 @@ def _check_backbone(count: int, stages: Any, frozen_stages: Any, output_stride: 
         raise ValueError(f"stages must be a static list or tuple of ints from 1 to {count}, not {stages!r}")
     if frozen_stages is not None and not is_among(frozen_stages, range(count + 1)):
         raise ValueError(
-            f"frozen_stages must be None or a static int from 0, the stem alone, to {count}, not {frozen_stages!r}"
+            f"frozen_stages must be None or a static int from 0 (the stem) to {count}, not {frozen_stages!r}"
         )
     if not is_among(output_stride, (8, 16, 32)):
         raise ValueError(f"output_stride must be a static 8, 16 or 32, not {output_stride!r}")

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from ._core import checks, faults
-from ._core.checks import IntsLike
+from ._core.checks import Ints, IntsLike
 from ._core.choice import Choice, current_choice
 from ._core.conv_calls import ConvCall, parse_layer
 from ._core.geometry import Map
@@ -170,40 +170,30 @@ def deformable_attention(values: Sequence[ArrayLike], points: ArrayLike, weights
     """
     if not isinstance(values, Sequence) or not values:
         raise TypeError(
-            f"values must be a list with an (N, H, W, heads, D) array for each level, got {type(values).__name__}"
-            ": split a flat array by level, and reshape each part"
+            "values must be a list with an (N, H, W, heads, D) array for each level, got "
+            f"{type(values).__name__}: split a flat array by level, and reshape each part"
         )
     levels = [checks.as_float_array(f"values[{number}]", level) for number, level in enumerate(values)]
     points, weights = checks.as_real_array("points", points), checks.as_real_array("weights", weights)
-    shapes = [level.shape for level in levels]
-    if any(len(shape) != 5 or (shape[0], *shape[3:]) != (shapes[0][0], *shapes[0][3:]) for shape in shapes):
-        raise ValueError(f"values must each be (N, H, W, heads, D), alike but for H and W, got {shapes}")
-    batch, _, _, heads, _ = shapes[0]
-    for shape in shapes:
-        if not checks.are_known(*shape[1:4]) or 0 in shape[1:4]:
-            raise ValueError(
-                f"values must have an H, W and heads that are at least 1 and not symbolic, got {shape}"
-            )
-        checks.require_numbered("values", shape[1:4])
-    if points.ndim != 6 or (points.shape[0], *points.shape[2:4], points.shape[5]) != (
-        batch,
-        heads,
-        len(levels),
-        2,
-    ):
-        raise ValueError(
-            f"points must have shape ({batch}, Q, {heads}, {len(levels)}, P, 2) for values of shapes {shapes}, "
-            f"got {points.shape}"
-        )
-    if weights.shape != points.shape[:-1]:
-        raise ValueError(
-            f"weights must have shape {points.shape[:-1]}, one for each point, got {weights.shape}"
-        )
-    if not checks.are_known(points.shape[4]) or not points.shape[4]:
-        raise ValueError(
-            f"points must have a P that is at least 1 and not symbolic, got shape {points.shape}"
-        )
+    _check_attention([level.shape for level in levels], points.shape, weights.shape)
     return _attend(current_choice(), points, weights, *levels)
+
+
+def _check_attention(levels: Sequence[Ints], points: Ints, weights: Ints) -> None:
+    if any(len(shape) != 5 or (shape[0], *shape[3:]) != (levels[0][0], *levels[0][3:]) for shape in levels):
+        raise ValueError(f"values must each be (N, H, W, heads, D), alike but for H and W, got {levels}")
+    batch, _, _, heads, _ = levels[0]
+    if len(points) != 6 or points != (batch, points[1], heads, len(levels), points[4], 2):
+        raise ValueError(
+            f"points must have shape ({batch}, Q, {heads}, {len(levels)}, P, 2) for values of shapes "
+            f"{levels}, got {points}"
+        )
+    if weights != points[:-1]:
+        raise ValueError(f"weights must have shape {points[:-1]}, one for each point, got {weights}")
+    for sizes in ((*shape[1:4], points[4]) for shape in levels):
+        if not checks.are_known(*sizes) or 0 in sizes:
+            raise ValueError(f"H, W, heads and P must each be at least 1, and not symbolic, got {sizes}")
+        checks.require_numbered("values", sizes[:3])
 
 
 # y[q, head] = Σ over levels l and points p of  weights[q, head, l, p] values[l](points[q, head, l, p])[head]

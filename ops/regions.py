@@ -121,7 +121,7 @@ def _run(bins: Bins, layout: Layout, x: Array, boxes: Array) -> Array:
 
 
 def _places(start: Array, length: Array, number: ArrayLike, total: ArrayLike) -> Array:
-    """XLA divides by a rounded reciprocal, so it gets the fraction alone: a sample on the margin stays on it."""
+    """XLA's division is not exact, so it gets the fraction alone: a sample on the margin stays on it."""
     scaled = start * total + length * (number + 0.5)
     whole = faults.settled(jnp.round(lax.stop_gradient(scaled / total)))
     return whole + (scaled - whole * total) / total

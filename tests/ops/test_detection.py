@@ -197,6 +197,14 @@ def test_a_shuffle_whose_devices_share_a_window():
     np.testing.assert_array_equal(y, reference.pixel_shuffle(x, (2, 2)))
 
 
+def test_tune_tries_every_method(quick_compiles):
+    function, shapes = uses()["attention"]
+    rows = ops.explain(step(function, 3), *normal(0, *shapes, dtype="float32")).rows
+    assert {(row.operator, row.method) for row in rows} == {("deformable_attention", "slices")}
+    (row,) = ops.tune(function, *normal(0, *shapes, dtype="float32")).rows
+    assert set(row.errors) == {"plain", "slices", "taps", "lists"} and not row.dropped
+
+
 @pytest.mark.parametrize("dtype", ["int32", "bool"])
 def test_the_shuffles_copy_integers(dtype, platform):
     x = np.random.default_rng(0).integers(0, 2 if dtype == "bool" else 2**31, (2, 12, 20, 30)).astype(dtype)
@@ -207,7 +215,7 @@ def test_the_shuffles_copy_integers(dtype, platform):
 
 @pytest.mark.parametrize("choice", ["cpu", "gpu"])
 def test_a_detector_under_one_jit(choice):
-    """Its places are computed, and lie where pixels meet, so kernels that rounded them apart would disagree."""
+    """Its places are computed, and lie where pixels meet, so two kernels could round them apart."""
     x, w, noise = normal(0, (2, 32, 24, 30), (32, 32, 3, 3), (2, 32, 24, 30), dtype="float32")
     lattice = np.float32(np.indices((24, 30))[::-1].reshape(2, -1).T)
     corners = np.float32(np.random.default_rng(0).integers(0, 10, (2, 40, 2)))

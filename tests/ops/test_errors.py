@@ -257,7 +257,7 @@ REFUSALS = [
         attend,
         {"values": [LEVEL[:, :0]]},
         ValueError,
-        "values must have an H, W and heads that are at least 1",
+        "H, W, heads and P must each be at least 1",
     ),
     (attend, {"values": [LEVEL] * 2}, ValueError, "points must have shape (2, Q, 3, 2, P, 2)"),
     (attend, {"weights": ones(2, 7, 3, 4)}, ValueError, "weights must have shape (2, 7, 3, 1, 4)"),

@@ -1,4 +1,4 @@
-"""Every method, on drawn samplings, regions, deformable layers, unfoldings and unpoolings, against the reference."""
+"""Every method, on drawn samplings of every kind, unfoldings and unpoolings, against the reference."""
 
 import functools
 
@@ -143,7 +143,7 @@ def check_against(oracle, function, arrays, places, rng, message, forcing=True):
 @pytest.mark.drawn
 @pytest.mark.parametrize("name", ["wide", "narrow", "adaptive"])
 def test_roi_align(name, number, rng):
-    """Boxes are empty, reversed, outside or larger than the image, and many samples lie on a pixel or the margin."""
+    """Boxes are empty, reversed, outside or huge, and many samples lie on a pixel or on the margin."""
     channels, count, size = (
         (256, rng.integers(20, 40), [7, 7])
         if name == "wide"

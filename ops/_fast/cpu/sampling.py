@@ -89,9 +89,8 @@ def _in_slices(case: Samples, grid: Array, *slots: Array) -> Array:
         return tile.put(result, own, 1, sampling.heads if sampling.wanted == RESULT else points)
 
     result = jnp.zeros(like.shape, grid.dtype if sampling.wanted == IMAGE else like.dtype)
-    return tiles.for_each(count, tiles.TILE_ELEMENTS // (examples * points * channels), step, result).astype(
-        like.dtype
-    )
+    length = tiles.TILE_ELEMENTS // (examples * points * channels)
+    return tiles.for_each(count, length, step, result).astype(like.dtype)
 
 
 def _apart(case: Samples, *arrays: Array) -> Array:
