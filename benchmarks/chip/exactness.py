@@ -28,6 +28,7 @@ class Case(NamedTuple):
 
 def rows(small: bool) -> Iterator[tuple[str, Callable[[], list[str]]]]:
     cases = dict(_convolutions()) | dict(_norms()) | dict(_images()) | dict(_warps()) | dict(_losses())
+    cases |= dict(_detection())
     first_of_each = {name.partition(",")[0]: name for name in reversed(cases)}.values()
     for name, case in cases.items():
         if not small or name in first_of_each:
@@ -226,3 +227,33 @@ def _warps() -> Iterator[tuple[str, Case]]:
     indices = np.random.default_rng(0).integers(100, size=shape, dtype=np.int32)
     operator = functools.partial(ops.max_unpool, indices=indices, output_size=10)
     yield "max_unpool", Case(operator, lambda y, dx: reference.max_unpool(y, indices, dx), [shape])
+
+
+def _detection() -> Iterator[tuple[str, Case]]:
+    shape = (2, 8, 11, 14)
+    for ratio in (2, None):
+        options = {"aligned": False, "sampling_ratio": ratio, "spatial_scale": 8}
+        operator = functools.partial(ops.roi_align, output_size=3, **options)
+        expected = functools.partial(reference.roi_align, **options)
+        yield f"roi_align, ratio {ratio}", Case(operator, expected, [shape, (2, 20, 4)])
+
+    def deformed(*arrays: Any) -> Any:
+        return ops.deform_conv(*arrays[:4], mask=arrays[4], **_options(2))
+
+    shapes = [shape, (2, 36, 11, 14), (4, 8, 3, 3), (4,), (2, 18, 11, 14)]
+    yield "deform_conv", Case(deformed, functools.partial(reference.deform_conv, **_options(2)), shapes)
+
+    def attended(points: Any, weights: Any, *values: Any) -> Any:
+        return ops.deformable_attention(values, points, weights)
+
+    shapes = [(2, 30, 2, 2, 4, 2), (2, 30, 2, 2, 4), (2, 8, 16, 2, 8), (2, 4, 8, 2, 8)]
+    yield "deformable_attention", Case(attended, reference.deformable_attention, shapes)
+
+    def shuffled(x: Any, dy: Any) -> Any:
+        return reference.pixel_shuffle(x, (2, 2)), reference.unfold(dy, x, (2, 2), **tiles)[0]
+
+    tiles = {"stride": [2, 2], "padding": [(0, 0)] * 2, "dilation": [1, 1]}
+    yield (
+        "pixel_shuffle and its gradient",
+        Case(functools.partial(ops.pixel_shuffle, factor=2), shuffled, [shape]),
+    )
