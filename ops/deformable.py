@@ -6,6 +6,7 @@ Both are sums of weighted samples, whose gradient is derived in `sampling.py`.
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -64,11 +65,7 @@ def deform_conv(
         >>> ops.deform_conv(x, offset, jnp.ones((1, 1, 1))).tolist()
         [[[1.0, 5.0, 6.0]]]
     """
-    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups, "dtype": dtype}
-    options |= {"layout": layout, "kernel_layout": kernel_layout, "precision": precision}
-    call, x, *parameters = parse_layer(
-        Map.FORWARD, x, weight, bias, padding_mode="zeros", split_over=None, **options
-    )
+    call, x, *parameters = parse_layer(Map.FORWARD, **locals(), padding_mode="zeros", split_over=None)
     if jnp.issubdtype(call.dtype, jnp.complexfloating):
         raise TypeError(f"deform_conv takes real numbers only, got {call.dtype}")
     offset = checks.as_real_array("offset", offset)
@@ -120,7 +117,7 @@ def _convolve(
     specs = [PartitionSpec(spec_of(images[0])[0])] * len(images)
     samples = on_whole_images(functools.partial(_deformed_windows, call), specs, *images)
     weight = weight.transpose(problem.kernel_axes).reshape(1, samples.shape[-1] // groups, -1)
-    options = {"groups": groups, "dtype": call.dtype, "precision": problem.precision}
+    options: dict[str, Any] = {"groups": groups, "dtype": call.dtype, "precision": problem.precision}
     y = conv(samples, weight, bias, layout="NLC", kernel_layout="LIO", **options)
     return call.layout.from_canonical(y.reshape(y.shape[0], *problem.geometry.output_size, y.shape[-1]))
 

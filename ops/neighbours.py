@@ -83,7 +83,8 @@ class Points:
 
     def weights(self, directions: Sequence[Direction] = ()) -> list[Any]:
         """Or their derivatives, once along each direction. A weight has one factor for each axis."""
-        terms, axes = [], (*self._axes, *self._gains)
+        axes: list[_Line | _Gain] = [*self._axes, *self._gains]
+        terms = []
         for chosen in itertools.product(*directions):
             lengths = [direction[axis] for direction, axis in zip(directions, chosen)]
             factors = (axis.weights(chosen.count(number)) for number, axis in enumerate(axes))

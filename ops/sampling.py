@@ -11,6 +11,7 @@ and adds up runs of points. Inside this file an image is `(N, pixels * heads, C)
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -99,7 +100,7 @@ def on_points(
 ) -> Array:
     """`compute(x, points)`, whose result has `ndim` axes, and its examples and channels split as x's are."""
     spec = image_spec(layout, x)
-    batch, result = spec[: layout.batched], [None] * ndim
+    batch, result = spec[: layout.batched], list[Any]([None] * ndim)
     result[: layout.batched], result[channel_axis] = batch, layout.channels(tuple(spec))
     return on_whole_images(compute, [spec, PartitionSpec(*batch)], x, points, result=PartitionSpec(*result))
 
