@@ -197,7 +197,7 @@ def test_a_shuffle_whose_devices_share_a_window():
     np.testing.assert_array_equal(y, reference.pixel_shuffle(x, (2, 2)))
 
 
-def test_tune_tries_every_method(quick_compiles):
+def test_explain_and_tune(quick_compiles):
     function, shapes = uses()["attention"]
     rows = ops.explain(step(function, 3), *normal(0, *shapes, dtype="float32")).rows
     assert {(row.operator, row.method) for row in rows} == {("deformable_attention", "slices")}

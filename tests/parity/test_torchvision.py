@@ -76,11 +76,8 @@ def test_deform_conv(groups, sets, masked, rng, x64):
 
 
 def test_zero_offsets_at_a_padded_border(x64):
-    """Some releases give a point no slope where it lies one pixel before the image. The rest agree."""
+    """Libraries disagree on the slope of a point that lies one pixel before the image."""
     x, w, bias = normal(0, (2, 3, 5, 6), (4, 3, 3, 3), (4,))
     found, expected = both(*layers(padding=1), x, np.zeros((2, 18, 5, 6)), w, bias)
-    row, column, _, down, across = np.indices((3, 3, 2, 5, 6)).reshape(5, 18, 5, 6)
-    is_before = (row + down == 0) | (column + across == 0)
-    assert found[2][:, is_before].any()
-    found[2][:, is_before] *= expected[2][:, is_before].any()
+    assert found[2][:, 0, 0, 1:].all()
     assert_close(found, expected)
