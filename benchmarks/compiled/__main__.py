@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import jax
 
-from benchmarks import warping
+from benchmarks import causal, warping
 from benchmarks.layers import BATCH_FACTOR, Layer, listed_layers, random_layers, reported_layers, small_layers
 from benchmarks.libraries import ChannelsFirst, Flax, Handgrad
 from benchmarks.networks import BLOCKS, DEEP_NETWORKS, LARGE_NETWORKS
@@ -21,6 +21,7 @@ from .chips import CHIPS, counts_for, describe
 from .counts import Counts
 
 SECTIONS = ["listed", "small", "random", "channels-first", "blocks", "pooling", "warping", "steps", "memory"]
+SECTIONS += ["causal"]
 
 
 class Comparison(Table):
@@ -87,8 +88,9 @@ def steps(chip: str) -> None:
     table = Comparison(chip, "Training steps of the shipped models", "Flax")
     for name, model, architecture in (("ResNet-50", resnet, {"depth": 50}), ("MobileNetV2", mobilenet, {})):
         network, shape = LARGE_NETWORKS[name]
-        ours = work.shipped_step(chip, model, shape, **architecture)
-        table.compare(name, ours, work.library_step(chip, network, shape, Flax))
+        flax = work.library_step(chip, network, shape, Flax)
+        for label, is_lean in ((name, False), (f"{name}, with saveable", True)):
+            table.compare(label, work.shipped_step(chip, model, shape, is_lean, **architecture), flax)
 
 
 def memory(chip: str) -> None:
@@ -135,6 +137,8 @@ def main() -> None:
                 steps(chip)
             case "memory":
                 memory(chip)
+            case "causal":
+                causal.compiled_table(functools.partial(counts_for, chip))
 
 
 main()
