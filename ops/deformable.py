@@ -19,7 +19,7 @@ from ._core import checks, faults
 from ._core.checks import Ints, IntsLike
 from ._core.choice import Choice, current_choice
 from ._core.conv_calls import ConvCall, parse_layer
-from ._core.geometry import Map
+from ._core.conv_problem import Map
 from ._core.images import on_whole_images
 from ._core.sharding import spec_of
 from ._core.window import PaddingLike
@@ -77,27 +77,27 @@ def deform_conv(
 
 
 def _check_offsets(call: ConvCall, x: Array, offset: Array, mask: Array | None) -> None:
-    geometry, layout, channels = call.problem.geometry, call.layout, call.layout.channels(x.shape)
-    if not checks.are_known(*geometry.input_size):
+    problem, layout, channels = call.problem, call.layout, call.layout.channels(x.shape)
+    if not checks.are_known(*problem.input_size):
         raise ValueError(f"deform_conv needs x's spatial size while tracing, got the symbolic {x.shape}")
 
     def shape(count: int) -> tuple[int, ...]:
-        cells = (*geometry.output_size, count) if layout.channels_last else (count, *geometry.output_size)
+        cells = (*problem.output_size, count) if layout.channels_last else (count, *problem.output_size)
         return *x.shape[: layout.batched], *cells
 
-    each = geometry.rank * geometry.taps
+    each = problem.rank * problem.taps
     sets = max(layout.channels(offset.shape) // each, 1) if offset.ndim == x.ndim else 1
     if offset.shape != shape(sets * each) or channels % sets:
         raise ValueError(
             f"offset must have shape {shape(each)}, or G times those {each} channels for a G that divides "
             f"x's {channels}, got {offset.shape}: it is laid out as x is, and has the result's size"
         )
-    if mask is not None and mask.shape != shape(sets * geometry.taps):
+    if mask is not None and mask.shape != shape(sets * problem.taps):
         raise ValueError(
-            f"mask must have shape {shape(sets * geometry.taps)}, with a channel for each of offset's "
+            f"mask must have shape {shape(sets * problem.taps)}, with a channel for each of offset's "
             f"points, got {mask.shape}"
         )
-    checks.require_numbered("x", (*geometry.input_size, sets))
+    checks.require_numbered("x", (*problem.input_size, sets))
 
 
 # With q(p, k) the pixel that `conv` reads, and x(g) a sample,
@@ -111,7 +111,7 @@ def _check_offsets(call: ConvCall, x: Array, offset: Array, mask: Array | None) 
 def _convolve(
     call: ConvCall, x: Array, offset: Array, mask: Array | None, weight: Array, bias: Array | None = None
 ) -> Array:
-    problem, groups = call.problem, call.problem.geometry.groups
+    problem, groups = call.problem, call.problem.groups
     assert problem.kernel_axes
     images = [call.layout.to_canonical(a) for a in (x.astype(call.dtype), offset, mask) if a is not None]
     specs = [PartitionSpec(spec_of(images[0])[0])] * len(images)
@@ -119,19 +119,19 @@ def _convolve(
     weight = weight.transpose(problem.kernel_axes).reshape(1, samples.shape[-1] // groups, -1)
     options: dict[str, Any] = {"groups": groups, "dtype": call.dtype, "precision": problem.precision}
     y = conv(samples, weight, bias, layout="NLC", kernel_layout="LIO", **options)
-    return call.layout.from_canonical(y.reshape(y.shape[0], *problem.geometry.output_size, y.shape[-1]))
+    return call.layout.from_canonical(y.reshape(y.shape[0], *problem.output_size, y.shape[-1]))
 
 
 def _deformed_windows(call: ConvCall, x: Array, offset: Array, mask: Array | None = None) -> Array:
     """`(N, pixels, groups * taps * C / groups)`. Each set of channels that shares its offsets is a head."""
-    geometry, (batch, *_, channels) = call.problem.geometry, x.shape
-    rank, taps, wide = geometry.rank, geometry.taps, checks.wide_dtype(x, offset)
-    heads, pixels = offset.shape[-1] // (rank * taps), math.prod(geometry.output_size)
-    shape = batch, *geometry.output_size, heads, *geometry.kernel_size
+    problem, (batch, *_, channels) = call.problem, x.shape
+    rank, taps, wide = problem.rank, problem.taps, checks.wide_dtype(x, offset)
+    heads, pixels = offset.shape[-1] // (rank * taps), math.prod(problem.output_size)
+    shape = batch, *problem.output_size, heads, *problem.kernel_size
 
     def places(axis: int, moves: Array) -> Array:
         pixel, tap = (lax.broadcasted_iota(wide, shape, at + axis) for at in (1, rank + 2))
-        return pixel * geometry.stride[axis] + tap * geometry.dilation[axis] - geometry.low[axis] + moves
+        return pixel * problem.stride[axis] + tap * problem.dilation[axis] - problem.low[axis] + moves
 
     coordinates = [
         places(*each) for each in enumerate(jnp.unstack(offset.astype(wide).reshape(*shape, rank), axis=-1))
@@ -139,11 +139,11 @@ def _deformed_windows(call: ConvCall, x: Array, offset: Array, mask: Array | Non
     coordinates += [] if mask is None else [mask.astype(wide).reshape(shape)]
     grid = jnp.stack(coordinates[::-1], -1).reshape(batch, pixels, heads, taps, len(coordinates))
     sampling = Sampling(
-        geometry.input_size, "linear", "zeros", False, False, call.problem.choice, "deform_conv", heads=heads
+        problem.input_size, "linear", "zeros", False, False, problem.choice, "deform_conv", heads=heads
     )
     rows = x.reshape(batch, sampling.rows, channels // heads)
     samples = sample(sampling, faults.settled(lax.collapse(grid.swapaxes(2, 3), 1, 4)), rows)
-    samples = samples.reshape(batch, pixels, taps, geometry.groups, channels // geometry.groups)
+    samples = samples.reshape(batch, pixels, taps, problem.groups, channels // problem.groups)
     return lax.collapse(samples.swapaxes(2, 3), 2)
 
 
