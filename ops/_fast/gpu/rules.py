@@ -6,13 +6,14 @@ A rule leaves the plain form only where that moves fewer bytes and is modelled t
 import math
 
 from ... import convolution, moments, patches, pooling
+from ... import sampling as warping
 from ..._core.cases import Layer, Pool
 from ..._core.conv_problem import Map
 from ..._core.methods import Rule, always, never
 from ..._core.sums import sum_both
 from .. import hints, interleaved, phases, pools
 from ..frame import framed
-from . import cudnn, dilated, disjoint, norms, shifts, spaced
+from . import cudnn, dilated, disjoint, norms, sampling, shifts, spaced
 
 # With more taps to a cell, a fused kernel's narrow loads take longer than filling in the zeros does.
 FEW_TAPS = 4
@@ -60,3 +61,4 @@ pooling.weighted_sums.offer(
     "gpu", [(pools.SUMS, _spreads_without_overlap), (pools.SUMS, pools.lax_has_no_sums)]
 )
 patches.patches_of.offer("gpu", [(interleaved.METHOD, always), (pools.PATCHES, always)])
+warping.sample.offer("gpu", [(sampling.LISTS, lambda case: not case.is_warp)])
