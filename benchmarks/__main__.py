@@ -6,10 +6,10 @@ import random
 
 import jax
 
-from benchmarks import causal, earnings, published, pytorch, shipped, steps, tuning, warping
+from benchmarks import causal, detection, earnings, published, pytorch, shipped, steps, tuning, warping
 from handgrad.ops._tools.plan import device_kind
 
-SECTIONS = ["steps", "models", "published", "warping", "causal", "methods", "tuning"]
+SECTIONS = ["steps", "models", "published", "warping", "causal", "detection", "methods", "tuning"]
 
 
 def main() -> None:
@@ -37,6 +37,9 @@ def main() -> None:
             case "causal":
                 causal.against_rivals()
                 causal.growth()
+            case "detection":
+                detection.against_rivals()
+                detection.growth()
             case "methods":
                 earnings.without_each()
             case "tuning":

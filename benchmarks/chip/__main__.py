@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TextIO
 
 import jax
 
-from benchmarks import causal, pytorch
+from benchmarks import causal, detection, pytorch
 from benchmarks.libraries import HAS_FLAX
 from benchmarks.table import Table
 
@@ -49,6 +49,9 @@ SECTIONS = {
         "Pools, resizes and norms: forward and gradient", speed.POOL_COLUMNS, speed.pools, 0.4
     ),
     "causal": Section(causal.CHIP_TITLE, causal.CHIP_COLUMNS, causal.chip_rows, 0.3),
+    "detection": Section(
+        "Detection: forward and all gradients", speed.POOL_COLUMNS, detection.chip_rows, 0.3
+    ),
 }
 ALL_MINUTES, ONE_SECTION_MINUTES = 9, 3.8
 # No row begins after this share of the time limit, so that the last one can end.

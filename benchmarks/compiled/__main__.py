@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import jax
 
-from benchmarks import causal, warping
+from benchmarks import causal, detection, warping
 from benchmarks.layers import BATCH_FACTOR, Layer, listed_layers, random_layers, reported_layers, small_layers
 from benchmarks.libraries import ChannelsFirst, Flax, Handgrad
 from benchmarks.networks import BLOCKS, DEEP_NETWORKS, LARGE_NETWORKS
@@ -21,7 +21,7 @@ from .chips import CHIPS, counts_for, describe
 from .counts import Counts
 
 SECTIONS = ["listed", "small", "random", "channels-first", "blocks", "pooling", "warping", "steps", "memory"]
-SECTIONS += ["causal"]
+SECTIONS += ["causal", "detection"]
 
 
 class Comparison(Table):
@@ -84,6 +84,13 @@ def warps(chip: str) -> None:
     table.summarise()
 
 
+def detectors(chip: str) -> None:
+    table = Comparison(chip, "Detection in float32, beside stock JAX without and with a checkpoint", "stock")
+    for name, ours, rivals in detection.compiled(functools.partial(counts_for, chip)):
+        for label, rival in zip((name, f"{name}, beside a checkpoint"), rivals):
+            table.compare(label, ours, rival)
+
+
 def steps(chip: str) -> None:
     table = Comparison(chip, "Training steps of the shipped models", "Flax")
     for name, model, architecture in (("ResNet-50", resnet, {"depth": 50}), ("MobileNetV2", mobilenet, {})):
@@ -139,6 +146,8 @@ def main() -> None:
                 memory(chip)
             case "causal":
                 causal.compiled_table(functools.partial(counts_for, chip))
+            case "detection":
+                detectors(chip)
 
 
 main()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax
 
-from benchmarks import causal
+from benchmarks import causal, detection
 from benchmarks.layers import BATCH_FACTOR, listed_layers, reported_layers, small_layers
 from benchmarks.libraries import Flax, Handgrad
 from benchmarks.networks import BLOCKS
@@ -101,14 +101,15 @@ def _timing_loop(chip: str) -> Iterator[Guard]:
         yield "a layer alone, bytes over the loop's body's", alone.megabytes / looped.looped_megabytes, 1
 
 
-def _causal(chip: str) -> Iterator[Guard]:
+def _other_operators(chip: str) -> Iterator[Guard]:
     if chip == "h100":
         yield from causal.guards(functools.partial(counts_for, chip))
+        yield from detection.guards(functools.partial(counts_for, chip))
 
 
 def main(chip: str) -> int:
     verdicts = []
-    for guards in (_layers, _blocks, _float32_stack, _saveable, _timing_loop, _causal):
+    for guards in (_layers, _blocks, _float32_stack, _saveable, _timing_loop, _other_operators):
         for name, figure, limit in guards(chip):
             verdicts.append(round(figure, 2) <= limit)
             print(f"{'ok' if verdicts[-1] else 'FAILED':6} {name}: {figure:.3g}, at most {limit}", flush=True)
