@@ -7,8 +7,9 @@ mark, which asks the policy about that other primitive.
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax import Array
-from jax.ad_checkpoint import Recompute
+from jax.ad_checkpoint import Offloadable, Recompute, checkpoint_name
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
@@ -32,9 +33,23 @@ def _split(policy: Callable[..., Any], unknown: Sequence[bool], at_hand: Sequenc
     if unknown[0]:
         return None, mark, [True], [True], saved
     primitive, types, params = mark.params["ask"](mark.params["call"])
-    if policy(primitive, *types, **dict(params)) in (False, Recompute):
+    answer = policy(primitive, *types, **dict(params))
+    if isinstance(answer, Offloadable):
+        return _offloaded(answer, at_hand, mark)
+    if answer in (False, Recompute):
         return mark, mark, [False], [True], saved
     return mark, None, [False], [False], []
+
+
+def _offloaded(answer: Offloadable, at_hand: Sequence[bool], mark: Any) -> Any:
+    """JAX writes the copies to the host and back only for a primitive that has no rule, such as a name."""
+    named = jax.jit(lambda result: checkpoint_name(result, "offloaded"))
+    with mark.ctx.manager:
+        (call,) = jax.make_jaxpr(named)(mark.invars[0].aval).eqns
+    split = partial_eval.partial_eval_jaxpr_custom_rules[call.primitive]
+    return split(
+        lambda *_, **__: answer, [False], at_hand, mark.replace(primitive=call.primitive, params=call.params)
+    )
 
 
 _mark = Primitive("handgrad_stand_in")

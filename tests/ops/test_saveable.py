@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.ad_checkpoint import checkpoint_name
+from jax.ad_checkpoint import Offloadable, checkpoint_name
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import AxisType
@@ -178,3 +178,18 @@ def test_under_vmap_scan_and_a_symbolic_size():
     symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, height, width, 3"), X.dtype)
     exported = jax.export.export(jax.jit(jax.grad(lean(deep))))(ws, symbolic)
     assert_close(exported.call(ws, xs[0]), mapped[1][0], 1e-9)
+
+
+def test_a_policy_offloads_what_it_offloaded_of_lax():
+    def to_the_host(primitive, *types, **params):
+        return of_large_kernels(primitive, *types, **params) and Offloadable("device", "pinned_host")
+
+    def on_the_host(function):
+        residuals = jax.make_jaxpr(lambda *a: jax.vjp(lean(function, to_the_host), *a)[1])(WEIGHTS, X)
+        return sorted(each.size for each in residuals.out_avals if each.memory_space == jax.memory.Space.Host)
+
+    for function in (network, ops.accelerate(stock)):
+        assert on_the_host(function) == on_the_host(stock) != []
+        assert kept(lean(function, to_the_host), WEIGHTS, X) == [2, 8]
+        found = jax.jit(jax.grad(lean(function, to_the_host)))(WEIGHTS, X)
+        assert_close(found, jax.jit(jax.grad(stock))(WEIGHTS, X), 1e-9)
