@@ -23,6 +23,7 @@ from .sharding import (
     mesh_of,
     on_each_device,
     spec_of,
+    split_by_vmaps,
     splits_only_the_batch,
     vary_together,
 )
@@ -34,15 +35,18 @@ def on_devices(compute: Callable[..., Array], call: ConvCall, x: Array, *others:
     """`compute(call, x, *others)`. Where the types show each device's part, it gets a problem of its own."""
     if call.cuts:
         return on_parts(functools.partial(_with_halos, compute, call), call.cuts, call.layout, x, *others)
+    mapped = split_by_vmaps(x, *others)
+    call = call._replace(problem=call.problem._replace(split_by_vmaps=mapped))
     whole, batch = functools.partial(compute, call), spec_of(x)[0] if call.layout.batched else None
     is_weight_grad = call.problem.map is Map.WEIGHT_GRAD
     if is_whole(x, *others):  # but a `vmap` around it may be split, which `as_one` must see
         return whole(x, *others)
-    if specs := _specs_by_group(call, x, *others):
+    # Inside a split `vmap`, JAX cannot differentiate a `shard_map` over the other axes.
+    if not mapped and (specs := _specs_by_group(call, x, *others)):
         groups = call.problem.groups // _device_count(x, spec_of(x)[call.layout.channel_axis(x.ndim)])
         part = call._replace(problem=call.problem._replace(groups=groups))
         return on_each_device(functools.partial(compute, part), specs, specs[0], x, *others)
-    if not splits_only_the_batch(batch, x, *others):
+    if mapped or not splits_only_the_batch(batch, x, *others):
         return auto_sharded(whole, PartitionSpec(None if is_weight_grad else batch), x, *others)
     if not is_weight_grad:
         return on_parts(whole, (), call.layout, x, *others)
@@ -138,6 +142,10 @@ def as_one(
         return [jnp.zeros_like(operands[0], shape=(0, *problem.result_shape(*shapes)))]
 
     if names := next(spec_of(a)[axis] for a, axis in zip(operands, axes) if axis is not None):
+        is_the_only_split = problem.split_by_vmaps == set(jax.tree.leaves(names))
+        if not is_the_only_split or mesh_of(*operands).manual_axes:
+            merged = functools.partial(as_one, solve, problem, axes=axes)
+            return auto_sharded(merged, [PartitionSpec(names)], operands)
         # Each device merges its own. Left to the compiler, the larger convolution would stay on `lax`.
         specs = [PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, names) for axis in axes]
         return on_each_device(

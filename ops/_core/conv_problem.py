@@ -44,6 +44,7 @@ class Problem(NamedTuple):
     operator: str  # the one that was called
     kernel_axes: Ints | None = None  # the transpose that takes the caller's weight to w
     gradient_of: Map | None = None  # the map whose gradient this is
+    split_by_vmaps: frozenset[Any] = frozenset()  # Explicit mesh axes, by all the `vmap`s around the call
 
     @property
     def rank(self) -> int:

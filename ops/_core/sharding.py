@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 from jax import Array, lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 
 def vary_together(*arrays: Array) -> tuple[Array, ...]:
@@ -59,6 +59,20 @@ def mesh_of(*arrays: Array) -> Any:
     """The mesh that the arrays lie on, or else the one that is set. It may have no axes."""
     meshes = (jax.typeof(array).sharding.mesh for array in arrays)
     return next((mesh for mesh in meshes if mesh.axis_names), jax.sharding.get_abstract_mesh())
+
+
+def split_by_vmaps(*arrays: Array) -> frozenset[Any]:
+    """The Explicit axes that the `vmap`s around a call have taken: those that a `shard_map` leaves."""
+    mesh, left = mesh_of(*arrays), set()
+
+    def look() -> None:
+        left.update(jax.sharding.get_abstract_mesh().explicit_axes)
+
+    if mesh.explicit_axes:  # with a spare axis, since a `shard_map` must take one
+        axes = (*mesh.axis_sizes, 1), (*mesh.axis_names, "handgrad"), (*mesh.axis_types, AxisType.Explicit)
+        with jax.sharding.use_abstract_mesh(AbstractMesh(*axes)):
+            jax.eval_shape(jax.shard_map(look, in_specs=(), out_specs=None))
+    return frozenset(left)
 
 
 def splits_only_the_batch(batch: Any, x: Array, *others: Array) -> bool:

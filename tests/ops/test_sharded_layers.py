@@ -1,6 +1,7 @@
 """Convolutions under a sharded `jit`: what each device gets, and what crosses between them."""
 
 import collections
+import functools
 import re
 
 import jax
@@ -57,6 +58,25 @@ def test_split_channels(operator, groups):
         program = jax.jit(step).lower(*arrays).compile()
         assert_close(program(*arrays), expected)
     assert (collectives(program) == {"all-reduce": 1}) == (groups == 8)
+
+
+@pytest.mark.parametrize(
+    ("maps", "of_x", "of_w"),
+    [(2, P("a", "b"), P("a", "b")), (1, P("a", "b"), P("a")), (1, P("a", None, "b"), P("a"))],
+    ids=["another vmap", "the batch", "the groups"],
+)
+def test_a_second_split_inside_a_split_vmap(maps, of_x, of_w):
+    def step(x, w):
+        layer = functools.partial(ops.conv, groups=2)
+        for _ in range(maps):
+            layer = jax.vmap(layer)
+        gradients = jax.grad(lambda *arrays: jnp.sin(layer(*arrays)).sum(), (0, 1))(x, w)
+        return gradients, jax.jvp(layer, (x, w), (x, w))
+
+    arrays = normal(0, (2, 4, 4, 7), (2, 4)[:maps] + (6, 2, 3))
+    expected = jax.jit(step)(*arrays)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit,) * 2)):
+        assert_close(jax.jit(step)(*jax.device_put(arrays, [of_x, of_w])), expected)
 
 
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])
