@@ -15,6 +15,7 @@ from jax.extend.core import jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from .._core.cases import PRODUCTS_PER_CELL, Case
+from .._core.checks import are_known
 from .._core.methods import Dispatcher
 from .._core.platform import Site
 from .._core.words import by
@@ -100,30 +101,35 @@ def survey(function: Any, arrays: list[Any], platform: str) -> Survey:
         operands = [var.aval for var in equation.invars]
         if (dispatcher := Dispatcher.all.get(equation.primitive)) and all(a.size != 0 for a in operands):
             case = dispatcher.case(Site(platform, sharers or devices), equation.params["options"], operands)
-            key, each, cost = (case.key, case.choice), Found(dispatcher, case), case.work
+            key, each = (case.key, case.choice), Found(dispatcher, case)
         elif equation.primitive is lax.conv_general_dilated_p:
-            each, cost = _on_lax(equation)
-            key = each
+            key = each = _on_lax(equation)
         else:
             continue
         each = found.get(key, each)
         where = tuple(dict.fromkeys([*each.where, place_of(nested)]))
         found[key] = dataclasses.replace(each, count=each.count + count, where=where)
-        # In a `shard_map`, every device does this work.
-        work[key] += count * cost * devices / (sharers or devices)
+        if are_known(*(n for operand in operands for n in operand.shape)):
+            cost = each.case.work if isinstance(each, Found) else _work_on_lax(equation)
+            # In a `shard_map`, every device does this work.
+            work[key] += count * cost * devices / (sharers or devices)
     total = sum(work.values()) or 1
     shared = [dataclasses.replace(each, share=work[key] / total) for key, each in found.items()]
     problems = [each for each in shared if isinstance(each, Found)]
     return Survey(problems, [each for each in shared if isinstance(each, Row)], devices)
 
 
-def _on_lax(equation: Any) -> tuple[Row, float]:
-    """Its row, and its work as a `Layer` would count it."""
-    x, w, y = (var.aval for var in (*equation.invars, *equation.outvars))
+def _on_lax(equation: Any) -> Row:
+    x, w = (var.aval for var in equation.invars)
     shapes, note = f"{x.dtype} {by(*x.shape)} with {by(*w.shape)}", why_on_lax(Call.of(equation))
+    return Row("lax.conv_general_dilated", "", shapes, "lax", ("lax",), (), 0, note)
+
+
+def _work_on_lax(equation: Any) -> float:
+    """As a `Layer` would count it."""
+    x, w, y = (var.aval for var in (*equation.invars, *equation.outvars))
     products = y.size * w.size / max(y.shape[equation.params["dimension_numbers"].out_spec[1]], 1)
-    work = x.size + w.size + y.size + products / PRODUCTS_PER_CELL
-    return Row("lax.conv_general_dilated", "", shapes, "lax", ("lax",), (), 0, note), work
+    return x.size + w.size + y.size + products / PRODUCTS_PER_CELL
 
 
 class _Use(NamedTuple):

@@ -85,6 +85,15 @@ def test_rows_name_their_lines_and_the_largest_share_comes_first(wrap):
     assert rows[0].share == pytest.approx(8 * rows[2].share, rel=0.05)
 
 
+def test_a_symbolic_batch_has_rows_but_no_shares():
+    def function(x, w):
+        return ops.max_pool(ops.conv(x, w, groups=16), 2), lax.conv(x[:, :1], w, (1, 1), "SAME")
+
+    x = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("n"), *X.shape[1:]), X.dtype)
+    found = ops.explain(function, x, W)
+    assert [row.share for row in found.rows] == [0, 0, 0] and "%" not in str(found)
+
+
 def test_it_counts_calls_and_steps_and_leaves_out_dead_code():
     def function(x, w):
         ops.max_pool(x, 2)
