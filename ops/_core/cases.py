@@ -237,6 +237,10 @@ class Pool(Case[Stencil]):
         return listed(f"{self.title} {source.dtype}", of=source.shape, **flags) + axes
 
 
+class Maximum(Pool):
+    title = "max"
+
+
 class _Choosing(Pool):
     """Of a choice among each window's pixels, which are those of its last operand."""
 
@@ -252,13 +256,12 @@ class _Choosing(Pool):
         # Neighbouring bit patterns are distinct values in any type, as far as it has them.
         bits = np.dtype(f"u{x.itemsize}")
         room = min(1 << (8 * x.itemsize - 3), count)
-        shuffled = np.random.default_rng(0).permutation(count)[numbers] % room
+        random = np.random.default_rng(0)
+        # Each channel has winners of its own, as in a real image.
+        numbers = (numbers + random.integers(count, size=x.shape[-1])) % count
+        shuffled = random.permutation(count)[numbers] % room
         patterns = np.ones((), x.dtype).view(bits) + shuffled.astype(bits)
         return [*others, np.broadcast_to(patterns.view(x.dtype), x.shape)]
-
-
-class Maximum(_Choosing):
-    title = "max"
 
 
 class Route(_Choosing):

@@ -73,7 +73,7 @@ def test_a_second_split_inside_a_split_vmap(maps, of_x, of_w):
         gradients = jax.grad(lambda *arrays: jnp.sin(layer(*arrays)).sum(), (0, 1))(x, w)
         return gradients, jax.jvp(layer, (x, w), (x, w))
 
-    arrays = normal(0, (2, 4, 4, 7), (2, 4)[:maps] + (6, 2, 3))
+    arrays = normal(0, (2, 4, 4, 7), (*(2, 4)[:maps], 6, 2, 3))
     expected = jax.jit(step)(*arrays)
     with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit,) * 2)):
         assert_close(jax.jit(step)(*jax.device_put(arrays, [of_x, of_w])), expected)

@@ -27,7 +27,7 @@ from handgrad.ops._core import methods
 from handgrad.ops._core.cases import Reduction, Sums
 from handgrad.ops._core.choice import current_choice
 from handgrad.ops._core.methods import Dispatcher, Method, always, never
-from handgrad.ops._tools import plan, timing, tune
+from handgrad.ops._tools import plan, timing, trial, tune
 from support import assert_close, normal
 
 FIXTURE = Path(__file__).parent / "fixtures" / "plan-1.json"
@@ -225,16 +225,26 @@ def test_a_stored_plan_prints_in_120_columns():
 @pytest.mark.parametrize(("window", "dilation"), [(3, 1), (2, 3), (24, 1)])
 def test_made_up_pixels_have_no_tie_in_a_window(dtype, window, dilation):
     def pool(x):
-        return ops.max_pool(x, window, stride=1, dilation=dilation)
+        return ops.max_pool(x, window, stride=1, dilation=dilation, return_indices=dtype == "int32")
 
-    function = pool if dtype == "int32" else jax.value_and_grad(lambda x: jnp.sin(pool(x)).sum())
-    for found in problems_of(function, jax.ShapeDtypeStruct((2, 3, 30, 31), dtype)):
+    function = (lambda x: pool(x)[1]) if dtype == "int32" else jax.grad(lambda x: pool(x).sum())
+    problems = problems_of(function, jax.ShapeDtypeStruct((2, 3, 30, 31), dtype))
+    assert problems
+    for found in problems:
         x = found.case.operands(lambda like: np.zeros(like.shape, like.dtype))[-1].astype(float)
         span = (window - 1) * dilation + 1
         windows = np.lib.stride_tricks.sliding_window_view(x, (span, span), (1, 2))[
             ..., ::dilation, ::dilation
         ]
         assert np.isfinite(x).all() and np.diff(np.sort(windows.reshape(-1, window**2))).all()
+        assert np.ptp(windows[0, 0, 0].reshape(3, -1).argmax(1)) > 0  # the channels' winners differ
+
+
+def test_made_up_pixels_tell_a_wrong_maximum_from_the_right_one():
+    (found,) = problems_of(lambda x: ops.max_pool(x, 2), jax.ShapeDtypeStruct((2, 3, 8, 8), "float32"))
+    (x,) = trial._operands(found.case, None)
+    right = found.dispatcher(found.case.problem, x)
+    assert trial._error([x[:, ::2, ::2]], right) > trial._tolerance(found.case)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
