@@ -31,7 +31,7 @@ class Section(NamedTuple):
 
 
 def _first_values(small: bool) -> Any:
-    return [*exactness.defaults(small), *mixed.rows(small)]
+    return [*mixed.rows(small), *exactness.defaults(small)]
 
 
 SECTIONS = {

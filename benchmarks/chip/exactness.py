@@ -27,16 +27,16 @@ class Case(NamedTuple):
     distinct: bool = False  # the cells of each channel, since a TPU may settle a tie otherwise
 
 
+_WITH_OTHER_METHODS = "conv, depthwise", "conv, strided and dilated", "conv, grouped", "resize, linear"
 Rows = Iterator[tuple[str, Callable[[], list[str]]]]
 
 
 def defaults(_: bool) -> Rows:
-    """One case of each operator, with the methods that the rules give."""
+    """With the methods that the rules give: each operator's first case, and those that get other methods."""
     cases = _cases()
-    chosen = {name.partition(",")[0]: name for name in reversed(cases)}.values()
-    yield from (
-        (name, functools.partial(_errors, name, cases[name], False)) for name in cases if name in chosen
-    )
+    chosen = {*{name.partition(",")[0]: name for name in reversed(cases)}.values(), *_WITH_OTHER_METHODS}
+    for name in sorted(chosen, key=list(cases).index):
+        yield name, functools.partial(_errors, name, cases[name], False)
 
 
 def every_method(small: bool) -> Rows:
@@ -99,7 +99,8 @@ def _convolutions() -> Iterator[tuple[str, Case]]:
     x = (2, 16, 9, 8)
     layers = {
         "strided": (x, (8, 16, 3, 3), _options(2, stride=2)),
-        "strided and dilated": (x, (8, 16, 3, 2), _options(2, stride=3, dilation=2)),
+        "strided and dilated": (x, (8, 16, 3, 2), _options(2, stride=2, dilation=2)),
+        "strided and dilated, with no common factor": (x, (8, 16, 3, 2), _options(2, stride=3, dilation=2)),
         "depthwise": (x, (16, 1, 3, 3), _options(2, stride=2, groups=16)),
         "grouped": (x, (16, 4, 4, 4), _options(2, stride=2, groups=4)),
         "pointwise": (x, (8, 16, 1, 1), _options(2, padding=0)),

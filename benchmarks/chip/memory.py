@@ -33,7 +33,10 @@ def _figures(training: Training, way: tuple) -> list[float]:
 
 
 def peak_bytes(step: Compiled) -> float:
-    """NaN if the device does not tell. Its record cannot be reset, so memory is first filled up to it."""
+    """NaN if the device does not tell, or is too full.
+
+    Its record cannot be reset, so memory is first filled up to it. A TPU may count scratch apart from this.
+    """
     device = jax.devices()[0]
     if not (before := device.memory_stats()):
         return math.nan

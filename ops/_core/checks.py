@@ -19,7 +19,7 @@ def as_array(name: str, value: Any) -> Array:
     try:
         if value is not None:
             return jnp.asarray(value)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(f"{name} must be a numeric array, got {type(value).__name__}: {error}") from None
     raise TypeError(f"{name} must be a numeric array, got None")
 

@@ -64,13 +64,15 @@ def race(
 def repeated(function: Callable[..., Any], times: int) -> Callable[..., Any]:
     """`function`, run that many times in one program.
 
-    The barrier keeps it inside the loop. Fixed layouts keep its transposes there too.
+    The barrier keeps it inside the loop. Fixed layouts keep its transposes there too, but for a TPU's: that
+    would pad a narrow last axis, which a real step lays out otherwise.
     """
     if times == 1:
         return function
 
     def row_major(array: jax.Array) -> jax.Array:
-        return with_layout_constraint(array, Layout(major_to_minor=tuple(range(array.ndim))))
+        layout = Layout(major_to_minor=tuple(range(array.ndim)))
+        return array if jax.default_backend() == "tpu" else with_layout_constraint(array, layout)
 
     def loop(*arrays: Any) -> Any:
         def step(_: Any, state: Any) -> Any:
