@@ -1,5 +1,6 @@
-"""`unfold` and `fold`: each window's pixels as channels, and back. The shuffles are special cases."""
+"""`unfold` and `fold`: each window's pixels as channels, and back. The shuffles are their simplest cases."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from ._core.cases import Patches
 from ._core.checks import Ints, IntsLike
 from ._core.choice import current_choice
 from ._core.declare import Operator
-from ._core.images import parse_images, run
+from ._core.images import image_spec, on_whole_images, parse_images, run
 from ._core.layout import Layout
 from ._core.pool_axes import Listed, Sliding
 from ._core.runs import Stencil
@@ -96,7 +97,8 @@ def fold(
             f"patches must have spatial size {windows} and a multiple of {taps} channels for output_size "
             f"{output_size!r} and window {window!r}, got shape {patches.shape} as {layout!r}: {hint}"
         )
-    return _fold(axes, order, patches)
+    stencil = Stencil(axes, current_choice(), "fold", transposed=True)
+    return run(patches_of, stencil, order, _with_whole_windows(order, taps, patches))
 
 
 def pixel_shuffle(x: ArrayLike, factor: IntsLike, *, layout: str = "channels_first") -> Array:
@@ -122,8 +124,7 @@ def pixel_shuffle(x: ArrayLike, factor: IntsLike, *, layout: str = "channels_fir
             f"x must have a multiple of {math.prod(factors)} channels for factor {factors}, got shape "
             f"{x.shape} as {layout!r}"
         )
-    axes = _axes(tuple(n * f for n, f in zip(size, factors)), factors, factors, 0, 1)
-    return _fold(axes, order, x)
+    return _shuffle(factors, order, True, _with_whole_windows(order, math.prod(factors), x))
 
 
 def pixel_unshuffle(x: ArrayLike, factor: IntsLike, *, layout: str = "channels_first") -> Array:
@@ -134,21 +135,45 @@ def pixel_unshuffle(x: ArrayLike, factor: IntsLike, *, layout: str = "channels_f
         [[[[0]], [[1]], [[2]], [[3]]]]
     """
     x = checks.as_real_array("x", x)
-    _, size = parse_images(x, layout, "factor", factor)
+    order, size = parse_images(x, layout, "factor", factor)
     factors = checks.per_axis("factor", factor, len(size), 1)
     if any(n % f for n, f in zip(size, factors)):
         raise ValueError(f"factor {factors} must divide x's spatial size, got {size}: pad or crop x first")
-    return unfold(x, factors, stride=factors, layout=layout)
+    return _shuffle(factors, order, False, x)
 
 
-def _fold(axes: tuple[Listed, ...], layout: Layout, patches: Array) -> Array:
-    """Channels that an Explicit mesh splits in the middle of a window are gathered first."""
-    sharding, taps = jax.typeof(patches).sharding, math.prod(axis.windows.kernel for axis in axes)
-    spec, channel_axis = list(spec_of(patches)), layout.channel_axis(patches.ndim)
-    if spec[channel_axis] and sharding.shard_shape(patches.shape)[channel_axis] % taps:
-        spec[channel_axis] = None
-        patches = jax.sharding.reshard(patches, sharding.update(spec=jax.P(*spec)))
-    return run(patches_of, Stencil(axes, current_choice(), "fold", transposed=True), layout, patches)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _shuffle(factors: Ints, layout: Layout, into_space: bool, x: Array) -> Array:
+    """One transpose, in x's own layout: XLA would not merge it with those to channels last and back."""
+
+    def compute(x: Array) -> Array:
+        # In either image, the window's axes lie inside some of the image's own.
+        sizes = dict(enumerate(factors, x.ndim))
+        deep = {layout.channel_axis(x.ndim): list(sizes)}
+        wide = {axis: [own] for axis, own in zip(layout.spatial_size(tuple(range(x.ndim))), sizes)}
+        before, after = (
+            [[axis, *inside.get(axis, [])] for axis in range(x.ndim)]
+            for inside in ((deep, wide) if into_space else (wide, deep))
+        )
+        sizes |= {axis: x.shape[axis] // math.prod(sizes[a] for a in inner) for axis, *inner in before}
+        order = [a for axes in before for a in axes]
+        y = x.reshape([sizes[a] for a in order]).transpose([order.index(a) for axes in after for a in axes])
+        return faults.gathered(y.reshape([math.prod(sizes[a] for a in axes) for axes in after]))
+
+    return on_whole_images(compute, [image_spec(layout, x)], x)
+
+
+def _with_whole_windows(layout: Layout, taps: int, patches: Array) -> Array:
+    """Channels that an Explicit mesh splits in the middle of a window are gathered."""
+    sharding, spec, axis = (
+        jax.typeof(patches).sharding,
+        list(spec_of(patches)),
+        layout.channel_axis(patches.ndim),
+    )
+    if spec[axis] and sharding.shard_shape(patches.shape)[axis] % taps:
+        spec[axis] = None
+        return jax.sharding.reshard(patches, sharding.update(spec=jax.P(*spec)))
+    return patches
 
 
 def _axes(size: Ints, window: Any, stride: Any, padding: Any, dilation: Any) -> tuple[Listed, ...]:

@@ -213,10 +213,21 @@ def test_deformable_attention(name, number, rng):
 
 
 @pytest.mark.drawn
-def test_the_shuffles(number, rng):
+def test_windows_that_tile_the_image(number, rng):
     factors = log_uniform(rng, 1, 4, rng.integers(1, 4))
     shape = 2, log_uniform(rng, 1, 9) * np.prod(factors), *log_uniform(rng, 1, 12, len(factors))
     x, dx = whole_numbers(rng, (2, *shape))
     y, dy = (reference.pixel_shuffle(array, factors) for array in (x, dx))
-    check(functools.partial(ops.pixel_shuffle, factor=factors), [x], dy, [y, dx], 0, f"{shape}, {factors}")
-    check(functools.partial(ops.pixel_unshuffle, factor=factors), [y], dx, [x, dy], 0, f"{shape}, {factors}")
+    options = {"window": factors, "stride": factors}
+    check(
+        functools.partial(ops.fold, output_size=y.shape[2:], **options),
+        [x],
+        dy,
+        [y, dx],
+        0,
+        f"{shape}, {factors}",
+    )
+    check(functools.partial(ops.unfold, **options), [y], dx, [x, dy], 0, f"{shape}, {factors}")
+    for move, layout in ((np.asarray, "channels_first"), (lambda a: np.moveaxis(a, 1, -1), "channels_last")):
+        np.testing.assert_array_equal(ops.pixel_shuffle(move(x), factors, layout=layout), move(y))
+        np.testing.assert_array_equal(ops.pixel_unshuffle(move(y), factors, layout=layout), move(x))

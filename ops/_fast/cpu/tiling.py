@@ -1,4 +1,4 @@
-"""`unfold` and `fold` with windows that tile the image, as in a pixel shuffle: one transpose."""
+"""`unfold` and `fold` with windows that tile the image, as a ViT's patches do: one transpose."""
 
 from ..._core.cases import Patches
 from ..._core.methods import Method
