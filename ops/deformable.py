@@ -21,7 +21,7 @@ from ._core.choice import Choice, current_choice
 from ._core.conv_calls import ConvCall, parse_layer
 from ._core.conv_problem import Map
 from ._core.images import on_whole_images
-from ._core.sharding import spec_of
+from ._core.sharding import auto_sharded, spec_of
 from ._core.window import PaddingLike
 from .convolution import conv
 from .neighbours import Sampling
@@ -116,7 +116,9 @@ def _convolve(
     images = [call.layout.to_canonical(a) for a in (x.astype(call.dtype), offset, mask) if a is not None]
     specs = [PartitionSpec(spec_of(images[0])[0])] * len(images)
     samples = on_whole_images(functools.partial(_deformed_windows, call), specs, *images)
-    weight = weight.transpose(problem.kernel_axes).reshape(1, samples.shape[-1] // groups, -1)
+    weight = weight.transpose(problem.kernel_axes)
+    split = PartitionSpec(None, None, spec_of(weight)[-1])
+    weight = auto_sharded(lambda w: lax.collapse(w, 0, w.ndim - 1)[None], split, weight)
     options: dict[str, Any] = {"groups": groups, "dtype": call.dtype, "precision": problem.precision}
     y = conv(samples, weight, bias, layout="NLC", kernel_layout="LIO", **options)
     return call.layout.from_canonical(y.reshape(y.shape[0], *problem.output_size, y.shape[-1]))
