@@ -10,6 +10,7 @@ channels are last.
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -21,9 +22,11 @@ from jax.typing import ArrayLike
 from ._core import checks, faults
 from ._core.checks import Ints, IntsLike
 from ._core.choice import Choice, current_choice
+from ._core.declare import Operator
 from ._core.images import parse_images
 from ._core.layout import Layout
-from ._core.samples import IMAGE
+from ._core.masks import keep_real
+from ._core.samples import IMAGE, LATTICE_SLOTS, Lattices
 from .neighbours import Sampling
 from .sampling import on_points, sample
 
@@ -39,6 +42,14 @@ class Bins(NamedTuple):
 
     def sampling(self, size: Ints, summed: int) -> Sampling:
         return Sampling(size, "linear", "margin", False, False, self.choice, "roi_align", summed)
+
+
+class Lattice(NamedTuple):
+    size: Ints
+    bins: Ints
+    choice: Choice
+    operator: str = "roi_align"
+    wanted: int = 3  # the slot whose gradient is computed: by default, the result's
 
 
 def roi_align(
@@ -147,13 +158,9 @@ def _adaptive(bins: Bins, x: Array, starts: Array, lengths: Array) -> Array:
         _bin_weights(bins, x.shape[1 + axis], bins.size[axis], starts[..., 1 - axis], lengths[..., 1 - axis])
         for axis in range(2)
     )
-    product = functools.partial(jnp.einsum, "nkph,nkqw,nhwc->nkpqc", precision="highest")
-    # Or zero times a NaN would carry it to every bin.
-    is_finite = jnp.isfinite(x)
-    y = product(rows, columns, jnp.where(is_finite, x, 0).astype(rows.dtype))
-    is_spoilt = product(*(a.astype(rows.dtype) for a in (rows > 0, columns > 0, ~is_finite))) > 0
+    y = product(Lattice(x.shape[1:3], bins.size, bins.choice), rows, columns, x.astype(rows.dtype))
     is_nan = (jnp.isnan(starts) | jnp.isnan(lengths)).any(-1)[..., None, None, None]
-    return jnp.where(is_spoilt | is_nan, np.nan, y)
+    return jnp.where(is_nan, np.nan, y)
 
 
 def _bin_weights(bins: Bins, pixels: int, count: int, start: Array, length: Array) -> Array:
@@ -173,3 +180,44 @@ def _bin_weights(bins: Bins, pixels: int, count: int, start: Array, length: Arra
     shares = jnp.broadcast_to(1 / n, skipped.shape).reshape(grid.shape[0], 1, 1)
     spread = bins.sampling((pixels,), grid.shape[1])._replace(wanted=IMAGE)
     return sample(spread, grid, shares).reshape(*start.shape[:2], count, pixels)
+
+
+def _in_slot(case: Lattices, *arrays: Array) -> Array:
+    """Most weights are zero. So a NaN or an infinity in x or dy gives NaN only where no factor is zero."""
+    slots = list(LATTICE_SLOTS)
+    result = slots.pop(case.problem.wanted)
+    contract = functools.partial(jnp.einsum, f"{','.join(slots)}->{result}")
+
+    def count(*marks: Array) -> Array:
+        if "c" not in result:  # then one channel can stand for all
+            marks = marks[0], *(each.any(-1, keepdims=True) for each in marks[1:])
+        return contract(*(each.astype(arrays[0].dtype) for each in marks))
+
+    finite, is_spoilt = list(arrays), jnp.array(False)
+    for number in (number for number, axes in enumerate(slots) if "c" in axes):
+        is_finite = jnp.isfinite(arrays[number])
+        finite[number] = keep_real(is_finite, arrays[number])
+        is_spoilt |= count(*(~is_finite if n == number else a != 0 for n, a in enumerate(arrays))) > 0
+    return jnp.where(is_spoilt, np.nan, contract(*finite, precision="highest"))
+
+
+# Pairing y with its cotangent gives  F = Σ rows[k, p, h] columns[k, q, w] x[h, w, c] dy[k, p, q, c],  which
+# is linear in each of its four slots. So the gradient in one slot is the product of the other three.
+def _gradient(lattice: Lattice, number: int, arrays: Sequence[Array], cotangent: Array) -> Array:
+    slots = [*arrays[: lattice.wanted], cotangent, *arrays[lattice.wanted :]]
+    wanted = number + (number >= lattice.wanted)
+    return product.bind(lattice._replace(wanted=wanted), *slots[:wanted], *slots[wanted + 1 :])
+
+
+def _batch(lattice: Lattice, arrays: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:
+    """For `vmap`. The mapped axis joins the examples. If they share an image, it joins the boxes."""
+    slots = [each for number, each in enumerate(LATTICE_SLOTS) if number != lattice.wanted]
+    at = int("nhwc" in slots and axes[slots.index("nhwc")] is None)
+    places = tuple(None if at and each == "nhwc" else at for each in slots)
+    mapped = jax.vmap(lambda *each: each, tuple(axes), places)(*arrays)
+    joined = (a if place is None else lax.collapse(a, at, at + 2) for a, place in zip(mapped, places))
+    result = product.bind(lattice, *joined)
+    return [jnp.moveaxis(result.reshape(*mapped[0].shape[: at + 2], *result.shape[at + 1 :]), at, 0)]
+
+
+product: Operator = Operator("lattice", Lattices, _in_slot, _gradient, batch=_batch)

@@ -1,4 +1,4 @@
-"""The case of `sampling.py`'s operator."""
+"""The cases of the operators in `sampling.py` and `regions.py`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +10,8 @@ from .words import by, listed
 
 # The slots of `sampling.py`'s form.
 IMAGE, RESULT, MOVE = range(3)
+# The axes of the slots of `regions.py`'s form: the rows' weights, the columns', the image and the result.
+LATTICE_SLOTS = "nkph", "nkqw", "nhwc", "nkpqc"
 
 
 class Samples(Case[Any]):
@@ -56,3 +58,28 @@ class Samples(Case[Any]):
         grid, *others = super().operands(draw)
         halves = np.array((1, *self.problem.size[::-1])[-grid.shape[-1] :], grid.dtype) / 2
         return [(np.tanh(grid) + 1) * halves, *others]
+
+
+class Lattices(Case[Any]):
+    """Of RoI align's adaptive count. Its operands are the other slots, in order."""
+
+    @staticmethod
+    def result_types(problem: Any, *types: Any) -> list[Any]:
+        sizes = dict(zip("nkpqhwc", (*types[0].shape[:2], *problem.bins, *problem.size, types[2].shape[-1])))
+        return [types[0].update(shape=tuple(map(sizes.get, LATTICE_SLOTS[problem.wanted])), weak_type=False)]
+
+    @property
+    def part(self) -> str:
+        return ("row weights' gradient", "column weights' gradient", "input gradient", "forward")[
+            self.problem.wanted
+        ]
+
+    @property
+    def shapes(self) -> str:
+        weights, _, last = self.types
+        image = by(last.shape[0], *self.problem.size, last.shape[-1])
+        return f"{last.dtype} {image} in {weights.shape[1]} boxes of {by(*self.problem.bins)}"
+
+    @property
+    def key(self) -> str:
+        return listed(f"lattice {self.shapes}", wanted=self.problem.wanted)

@@ -54,7 +54,7 @@ def test_boxes_that_are_far_or_not_finite(ratio, choice):
     odd = [[np.nan, 1, 3, 3], [1, 1, 3, np.nan], [-90, 1, -80, 3], [1, 1e30, 3, 3e38], [np.inf] * 4]
     boxes = np.array([[[1, 1.2, 4.4, 3], *odd]], "float32")
     x, dy = normal(0, (1, 2, 5, 6), (1, 6, 2, 2, 2), dtype="float32")
-    dy[:, 1 : 6 if ratio else 3] = np.nan  # the adaptive count keeps back only a NaN box's
+    dy[:, 1:] = np.nan
     with use(Choice(as_platform=choice)):
         y, (dx, dboxes) = value_and_grads(pooling(ratio), [x, boxes], dy)
     expected = reference.roi_align(x, boxes[:, :1], dy[:, :1], aligned=True, sampling_ratio=ratio)
@@ -68,6 +68,24 @@ def test_a_nan_reaches_only_the_bins_that_read_it(ratio, platform):
     x[0, 0, 0, 0] = np.nan
     y = pooling(ratio)(x, [[[0, 0, 4, 4], [4, 4, 12, 12], [-9, -9, -1, -1]]])
     assert np.argwhere(np.isnan(y)).tolist() == [[0, 0, 0, 0, 0]]
+
+
+@each_ratio
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_nan_reaches_only_the_gradients_that_depend_on_it(ratio, bad):
+    """The first box's first bin reads the first 2x2 pixels of each channel, and no other bin does."""
+    x, dy = normal(0, (1, 2, 12, 12), (1, 2, 2, 2, 2), dtype="float32")
+    boxes = np.float32([[[0.1, 0.1, 3.7, 3.7], [4.2, 0.1, 11, 9]]])
+    _, (dx, dboxes) = value_and_grads(pooling(ratio), [x, boxes], dy)
+    bad_x, bad_dy = x.copy(), dy.copy()
+    bad_x[0, 0, 0, 0] = bad_dy[0, 0, 0, 0, 0] = bad
+    for image, cotangent, reach in ((bad_x, dy, 0), (x, bad_dy, 2)):
+        _, found = value_and_grads(pooling(ratio), [image, boxes], cotangent)
+        is_spoilt = np.zeros(x.shape, bool)
+        is_spoilt[0, 0, :reach, :reach] = True
+        np.testing.assert_array_equal(~np.isfinite(found[0]), is_spoilt)
+        assert_close([found[0][~is_spoilt], found[1][0, 1]], [dx[~is_spoilt], dboxes[0, 1]], 1e-6)
+        assert not np.isfinite(found[1][0, 0]).any()
 
 
 def test_an_adaptive_box_far_larger_than_the_image():
@@ -190,6 +208,24 @@ def test_sharded_examples_channels_and_heads(axis_type, quick_compiles):
         assert_close(program(*jax.device_put(arrays, specs)), expected, 1e-5)
 
 
+@pytest.mark.parametrize("split", [P("c"), P(None, "c"), P("n")], ids=str)
+def test_a_deformable_layer_whose_weight_is_split(split, quick_compiles):
+    function, shapes = uses(count=1)["deform_conv"]
+    arrays, program = normal(0, *shapes, dtype="float32"), step(function, len(shapes))
+    expected = program(*arrays)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("n", "c"), (AxisType.Explicit,) * 2)):
+        specs = [P("n", "c"), P("n"), split, P(), P()]
+        assert_close(program(*jax.device_put(arrays, specs)), expected, 1e-5)
+
+
+@pytest.mark.parametrize("axes", [(0, None), (None, 0)], ids=str)
+def test_vmap_of_the_adaptive_count(axes, quick_compiles):
+    x, boxes = normal(0, (3, 2, 4, 5, 6), (3, 2, 5, 4), dtype="float32")
+    arrays, program = [x, np.abs(3 * boxes).cumsum(-1)], step(pooling(None), 2)
+    found = jax.vmap(program, axes)(*(a[2] if axis is None else a for a, axis in zip(arrays, axes)))
+    assert_close(jax.tree.map(lambda a: a[2], found), program(*(a[2] for a in arrays)), 1e-5)
+
+
 def test_a_shuffle_whose_devices_share_a_window():
     (x,) = normal(0, (2, 12, 3, 3), dtype="float32")
     with jax.set_mesh(jax.make_mesh((2,), ("c",), (AxisType.Explicit,))):
@@ -205,8 +241,16 @@ def test_explain_and_tune(quick_compiles):
     assert set(row.errors) == {"plain", "slices", "taps", "lists"} and not row.dropped
 
 
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("shuffle", [ops.pixel_shuffle, ops.pixel_unshuffle])
+def test_a_shuffle_is_one_transpose(shuffle, layout):
+    """With one more on either side, it takes ten times as long on a CPU."""
+    program = jax.jit(functools.partial(shuffle, factor=2, layout=layout))
+    assert program.lower(jnp.ones((2, 8, 8, 8))).as_text().count("stablehlo.transpose") == 1
+
+
 @pytest.mark.parametrize("dtype", ["int32", "bool"])
-def test_the_shuffles_copy_integers(dtype, platform):
+def test_the_shuffles_copy_integers(dtype):
     x = np.random.default_rng(0).integers(0, 2 if dtype == "bool" else 2**31, (2, 12, 20, 30)).astype(dtype)
     y = ops.pixel_shuffle(x, (3, 2))
     np.testing.assert_array_equal(y, reference.pixel_shuffle(x, (3, 2)), strict=True)
