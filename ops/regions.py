@@ -27,6 +27,7 @@ from ._core.images import parse_images
 from ._core.layout import Layout
 from ._core.masks import keep_real
 from ._core.samples import IMAGE, LATTICE_SLOTS, Lattices
+from ._core.sharding import is_whole
 from .neighbours import Sampling
 from .sampling import on_points, sample
 
@@ -177,9 +178,9 @@ def _bin_weights(bins: Bins, pixels: int, count: int, start: Array, length: Arra
     places = jnp.where(i < samples, _places(start, length, p * n + i, n * count), -np.inf)
     # A bin's weights are the image's gradient of its average.
     grid = lax.collapse(faults.settled(places), 0, 3)[..., None]
-    shares = jnp.broadcast_to(1 / n, skipped.shape).reshape(grid.shape[0], 1, 1)
+    shares = lax.collapse(jnp.broadcast_to(1 / n[..., 0], skipped.shape[:3]), 0)[:, None, None]
     spread = bins.sampling((pixels,), grid.shape[1])._replace(wanted=IMAGE)
-    return sample(spread, grid, shares).reshape(*start.shape[:2], count, pixels)
+    return sample(spread, grid, shares)[..., 0].reshape(*start.shape[:2], count, pixels)
 
 
 def _in_slot(case: Lattices, *arrays: Array) -> Array:
@@ -210,9 +211,9 @@ def _gradient(lattice: Lattice, number: int, arrays: Sequence[Array], cotangent:
 
 
 def _batch(lattice: Lattice, arrays: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:
-    """For `vmap`. The mapped axis joins the examples. If they share an image, it joins the boxes."""
+    """For `vmap`. The mapped axis joins the examples, or the boxes if it is whole and shares an image."""
     slots = [each for number, each in enumerate(LATTICE_SLOTS) if number != lattice.wanted]
-    at = int("nhwc" in slots and axes[slots.index("nhwc")] is None)
+    at = int("nhwc" in slots and axes[slots.index("nhwc")] is None and is_whole(*arrays))
     places = tuple(None if at and each == "nhwc" else at for each in slots)
     mapped = jax.vmap(lambda *each: each, tuple(axes), places)(*arrays)
     joined = (a if place is None else lax.collapse(a, at, at + 2) for a, place in zip(mapped, places))

@@ -27,6 +27,7 @@ from ._core.images import image_spec, on_whole_images, parse_images, rows_at
 from ._core.layout import Layout
 from ._core.masks import keep_real
 from ._core.samples import IMAGE, MOVE, RESULT, Samples
+from ._core.sharding import is_whole
 from .neighbours import Direction, Points, Sampling
 from .resizing import parse_method
 
@@ -188,8 +189,8 @@ def _gradient(sampling: Sampling, number: int, arrays: Sequence[Array], cotangen
 
 
 def _batch(sampling: Sampling, arrays: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:
-    """For `vmap`. The mapped axis joins the examples. If they share an image, it joins the points."""
-    if sampling.wanted == IMAGE or axes[1] is not None:
+    """For `vmap`. The mapped axis joins the examples, or the points if it is whole and shares an image."""
+    if sampling.wanted == IMAGE or axes[1] is not None or not is_whole(*arrays):
         mapped = jax.vmap(lambda *each: each, tuple(axes))(*arrays)  # gives every array that axis, in front
         result = sample.bind(sampling, *(lax.collapse(array, 0, 2) for array in mapped))
         return [result.reshape(*mapped[0].shape[:2], *result.shape[1:])]

@@ -226,6 +226,16 @@ def test_vmap_of_the_adaptive_count(axes, quick_compiles):
     assert_close(jax.tree.map(lambda a: a[2], found), program(*(a[2] for a in arrays)), 1e-5)
 
 
+@each_ratio
+def test_vmap_over_split_boxes_of_an_image_with_split_channels(ratio, quick_compiles):
+    x, boxes = normal(0, (4, 6, 6), (2, 4, 4), dtype="float32")
+    arrays = [x, np.abs(3 * boxes).cumsum(-1)]
+    program = step(jax.vmap(pooling(ratio, layout="CHW"), (None, 0)), 2)
+    expected = program(*arrays)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("n", "c"), (AxisType.Explicit,) * 2)):
+        assert_close(program(*jax.device_put(arrays, [P("c"), P("n")])), expected, 1e-5)
+
+
 def test_a_shuffle_whose_devices_share_a_window():
     (x,) = normal(0, (2, 12, 3, 3), dtype="float32")
     with jax.set_mesh(jax.make_mesh((2,), ("c",), (AxisType.Explicit,))):
