@@ -167,11 +167,13 @@ def deformable_attention(values: Sequence[ArrayLike], points: ArrayLike, weights
         >>> ops.deformable_attention(values, points, jnp.ones((1, 1, 1, 1, 2))).tolist()
         [[[[5.0]]]]
     """
-    if not isinstance(values, Sequence) or not values:
+    if not isinstance(values, Sequence):
         raise TypeError(
             "values must be a list with an (N, H, W, heads, D) array for each level, got "
             f"{type(values).__name__}: split a flat array by level, and reshape each part"
         )
+    if not values:
+        raise ValueError("values must have at least one level, got an empty list")
     levels = [checks.as_float_array(f"values[{number}]", level) for number, level in enumerate(values)]
     points, weights = checks.as_real_array("points", points), checks.as_real_array("weights", weights)
     _check_attention([level.shape for level in levels], points.shape, weights.shape)

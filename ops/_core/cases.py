@@ -38,6 +38,7 @@ class Case(abc.ABC, Generic[ProblemType]):
     types: tuple[ShapeDtypeStruct, ...]  # of the operands
     site: Site
     within: tuple[str, ...] = ()  # the rewrites that left it
+    summed: ClassVar[Ints] = (0,)  # the operands with which its results round, which `tune` disturbs
 
     @staticmethod
     def result_types(problem: Any, *types: Any) -> Sequence[Any]:
@@ -238,7 +239,7 @@ class Pool(Case[Stencil]):
 
 
 class Maximum(Pool):
-    title = "max"
+    title, summed = "max", ()
 
 
 class _Choosing(Pool):
@@ -273,7 +274,7 @@ class Route(_Choosing):
 
 
 class Winners(_Choosing):
-    title, part = "winners", "indices"
+    title, part, summed = "winners", "indices", ()
 
     @staticmethod
     def result_types(problem: Stencil, *types: Any) -> list[Any]:
@@ -314,7 +315,7 @@ class Reduction(NamedTuple):
 class Sums(Case[Reduction]):
     """Of one sum for each operand."""
 
-    part = "backward sums"
+    part, summed = "backward sums", (0, 1)
 
     @staticmethod
     def result_types(problem: Reduction, *types: Any) -> list[Any]:

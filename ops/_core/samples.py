@@ -17,6 +17,8 @@ LATTICE_SLOTS = "nkph", "nkqw", "nhwc", "nkpqc"
 class Samples(Case[Any]):
     """Of sums of samples. Its operands are the grid and the other slots, in order."""
 
+    summed = (1,)
+
     @staticmethod
     def result_types(problem: Any, *types: Any) -> list[Any]:
         grid, array, *_ = types

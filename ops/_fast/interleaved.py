@@ -21,7 +21,7 @@ MAX_TAPS = 16
 def _interleaved(pool: Patches, x: Array) -> Array:
     windows = dict(enumerate(pool.windows, x.ndim - 1 - len(pool.stencil.axes)))
     if pool.stencil.transposed:
-        total = x.astype(wide_dtype(x)) if jnp.issubdtype(x.dtype, jnp.floating) else x
+        total = x.astype(wide_dtype(x))
         for axis, window in reversed(windows.items()):
             total = _added_along(axis, window, total)
         return total.astype(x.dtype)

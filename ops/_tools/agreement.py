@@ -15,10 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._core.cases import Case, Maximum, Measurement, Sums, Winners
+from .._core.cases import Case, Measurement
 from .._core.checks import wide_dtype
 from .._core.choice import Choice
-from .._core.samples import Samples
 
 # The disturbance, as a share of each element. It is well above a method's rounding, which is rougher in 16
 # bits and in an accelerator's products.
@@ -69,10 +68,8 @@ def _disturbed(case: Case[Any], compute: Callable[..., Any], *arrays: Array) -> 
     if isinstance(case, Measurement):
         pivot, offset, var = compute(*arrays)
         return [pivot, offset + error(jnp.sqrt(var)), var - error(var)]
-    terms = [1] if isinstance(case, Samples) else [0, 1] if isinstance(case, Sums) else [0]
-    if isinstance(case, (Maximum, Winners)) or not jnp.issubdtype(arrays[terms[0]].dtype, jnp.inexact):
-        return compute(*arrays)
-    return compute(*((a - error(a)).astype(a.dtype) if n in terms else a for n, a in enumerate(arrays)))
+    rounding = [n for n in case.summed if jnp.issubdtype(arrays[n].dtype, jnp.inexact)]
+    return compute(*((a - error(a)).astype(a.dtype) if n in rounding else a for n, a in enumerate(arrays)))
 
 
 def _on_host(result: Array) -> np.ndarray:

@@ -13,8 +13,8 @@ from ..moments import measure
 # By how their names begin. A reduction's result, such as a norm's statistics, is small for what it costs.
 _PRODUCTS = ("dot_general", "ragged_dot")
 _REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min", measure.primitive.name)
-_COLLECTIVES = ("psum", "pmax", "pmin", "ppermute", "pbroadcast", "reduce_scatter")
-_COLLECTIVES += ("all_gather", "all_to_all", "ragged_all_to_all")
+_EXCHANGES = ("ppermute", "pbroadcast", "all_gather", "all_to_all", "ragged_all_to_all")
+_COLLECTIVES = ("psum", "pmax", "pmin", "reduce_scatter", *_EXCHANGES)
 
 
 def saveable(primitive: Any, /, *types: Any, **params: Any) -> bool:
