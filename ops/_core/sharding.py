@@ -85,4 +85,5 @@ def splits_only_the_batch(batch: Any, x: Array, *others: Array) -> bool:
 def is_whole(*arrays: Array) -> bool:
     """Whether their types show no split."""
     specs = [jax.typeof(array).sharding.spec for array in arrays]
-    return not any(any(spec.partitions) or spec.reduced or spec.unreduced for spec in specs)
+    is_split = any(any(spec_of(array)) for array in arrays)
+    return not is_split and not any(spec.reduced or spec.unreduced for spec in specs)
