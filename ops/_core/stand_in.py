@@ -21,6 +21,10 @@ class Question(NamedTuple):
     types: tuple[Any, ...]
     params: tuple[tuple[str, Any], ...]
 
+    def __repr__(self) -> str:
+        """A printed jaxpr should not seem to hold the primitive that was replaced."""
+        return "Question(...)"
+
 
 def standing_in(result: Array, call: Hashable, ask: Callable[[Any], Question] = Question._make) -> Array:
     """`result`, which a policy keeps if it says yes to `ask(call)`. Only a checkpoint calls that."""
