@@ -68,7 +68,7 @@ def _disturbed(case: Case[Any], compute: Callable[..., Any], *arrays: Array) -> 
     if isinstance(case, Measurement):
         pivot, offset, var = compute(*arrays)
         return [pivot, offset + error(jnp.sqrt(var)), var - error(var)]
-    rounding = [n for n in case.summed if jnp.issubdtype(arrays[n].dtype, jnp.inexact)]
+    rounding = [n for n, a in enumerate(arrays) if n in case.summed and jnp.issubdtype(a.dtype, jnp.inexact)]
     return compute(*((a - error(a)).astype(a.dtype) if n in rounding else a for n, a in enumerate(arrays)))
 
 
