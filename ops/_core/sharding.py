@@ -78,12 +78,15 @@ def split_by_vmaps(*arrays: Array) -> frozenset[Any]:
 def splits_only_the_batch(batch: Any, x: Array, *others: Array) -> bool:
     """Whether the Explicit axes `batch` split x's first axis, and no other work is shared out."""
     specs = [jax.typeof(array).sharding.spec for array in (x, *others)]
-    is_plain = not any(spec.reduced or spec.unreduced for spec in specs) and not any(spec_of(x)[1:])
+    is_plain = not any(map(_marks_a_reduction, (x, *others))) and not any(spec_of(x)[1:])
     return bool(batch) and is_plain and all(part in (None, batch) for spec in specs for part in spec)
 
 
 def is_whole(*arrays: Array) -> bool:
     """Whether their types show no split."""
-    specs = [jax.typeof(array).sharding.spec for array in arrays]
-    is_split = any(any(spec_of(array)) for array in arrays)
-    return not is_split and not any(spec.reduced or spec.unreduced for spec in specs)
+    return not any(any(spec_of(array)) or _marks_a_reduction(array) for array in arrays)
+
+
+def _marks_a_reduction(array: Array) -> bool:
+    spec = jax.typeof(array).sharding.spec
+    return bool(spec.reduced or spec.unreduced)
